@@ -1,6 +1,7 @@
 """Spike encoding and INT8, beside the same formulas in jitted plain JAX and beside a plain copy.
 
-These are bound by memory, so each call takes several inputs in turn, which no cache can hold.
+These are bound by memory, so each call takes several inputs in turn, which no cache can hold
+unless they are small.
 """
 
 from collections.abc import Callable
@@ -12,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
-from benchmarks.harness import OURS, Case, Contender, Trial, check_close
+from benchmarks.harness import OURS, Case, Contender, Trial, check_close, on_each
 
 WIDTH, GROUP, STEPS = 3584, 128, 8
-INPUTS, CALLS = 4, 10
+CALLS = 10
 CHECKED_ROWS = 16
 
 # Takes `numpy` or `jax.numpy` first, so that one formula is both the peer and the reference.
@@ -66,18 +67,14 @@ def _last_rows(arrays: Any) -> Any:
 
 
 def _trial(draw: Callable[[jax.Array], Any], op: Any, formula: Formula, _unroll: int) -> Trial:
-    inputs = [jax.jit(draw)(key) for key in jax.random.split(jax.random.key(0), INPUTS)]
-    expected = jax.tree.leaves(formula(np, _last_rows(inputs[-1])))
-
-    def prepare(function: Callable[[Any], Any]) -> Callable[[], Any]:
-        on_each = jax.jit(lambda inputs: [function(x) for x in inputs])
-
-        def run() -> Any:
-            for _ in range(CALLS):
-                results = on_each(inputs)
-            return results[-1]
-
-        return run
+    keys, draw = jax.random.split(jax.random.key(0), 64), jax.jit(draw)
+    example = jax.eval_shape(draw, keys[0])
+    moved = jax.tree.leaves([example, jax.eval_shape(partial(formula, jnp), example)])
+    size = sum(x.size * x.dtype.itemsize for x in moved)
+    is_brief = jax.default_backend() == "gpu" and size < 1e8
+    inputs = [(draw(key),) for key in keys[: 64 if is_brief else 4]]
+    expected = jax.tree.leaves(formula(np, _last_rows(inputs[-1][0])))
+    prepare = partial(on_each, inputs=inputs, calls=CALLS)
 
     def check(result: Any) -> None:
         for got, exact in zip(jax.tree.leaves(_last_rows(result)), expected, strict=True):
@@ -87,44 +84,50 @@ def _trial(draw: Callable[[jax.Array], Any], op: Any, formula: Formula, _unroll:
     contenders = [Contender("dense", "plain JAX", partial(prepare, partial(formula, jnp)))]
     if op is not None:
         contenders.insert(0, Contender(OURS, "", partial(prepare, op)))
-    moved = jax.tree.leaves([inputs[0], jax.eval_shape(partial(formula, jnp), inputs[0])])
-    return Trial(INPUTS * CALLS, contenders, check, sum(x.size * x.dtype.itemsize for x in moved))
+    return Trial(len(inputs) * CALLS, contenders, check, size)
 
 
-def _cases(platform: str, rows: int, sweep: list[int], weight_rows: int) -> list[Case]:
-    def floats(rows: int) -> Callable[[jax.Array], jax.Array]:
-        return lambda key: jax.random.normal(key, (rows, WIDTH), jnp.bfloat16)
+def _floats(rows: int, key: jax.Array) -> jax.Array:
+    return jax.random.normal(key, (rows, WIDTH), jnp.bfloat16)
 
-    def counts(key: jax.Array) -> jax.Array:
-        return jax.random.randint(key, (rows, WIDTH), -128, 128, np.int16)
 
-    def case(name: str, rows: int, draw: Any, op: Any, formula: Formula) -> Case:
-        return Case(
-            f"encoding: {name}, {rows:,} x {WIDTH:,}",
-            (platform,),
-            partial(_trial, draw, op, formula),
-        )
+def _small_counts(rows: int, key: jax.Array) -> jax.Array:
+    return jax.random.randint(key, (rows, WIDTH), -128, 128, np.int16)
 
-    encode = partial(jo.encode_spikes, coding="twos_complement", steps=STEPS)
-    decode = partial(jo.decode_spikes, coding="twos_complement", width=WIDTH)
-    pack, spikes = partial(encode, packed=True), partial(jo.dynamic_spikes, dtype=np.int16)
-    weights = floats(weight_rows)
+
+_encode = partial(jo.encode_spikes, coding="twos_complement", steps=STEPS)
+_decode = partial(jo.decode_spikes, coding="twos_complement", width=WIDTH)
+_pack = partial(_encode, packed=True)
+
+# How to draw an input of some rows, our op, and its formula.
+STAGES: dict[str, tuple[Callable[[int, jax.Array], Any], Any, Formula]] = {
+    "copy bf16": (_floats, None, lambda xp, x: xp.copy(x)),
+    "dynamic_spikes": (_floats, partial(jo.dynamic_spikes, dtype=np.int16), _counts),
+    "quantize_int8": (_floats, jo.quantize_int8, _int8),
+    "dequantize": (
+        lambda *args: jo.quantize_int8(_floats(*args)),
+        jo.QuantizedInt8.dequantize,
+        _dequantized,
+    ),
+    "encode": (_small_counts, _encode, _train),
+    "encode packed": (_small_counts, _pack, _packed),
+    "decode": (lambda *args: _encode(_small_counts(*args)), _decode, _decoded),
+    "decode packed": (lambda *args: _pack(_small_counts(*args)), _decode, _unpacked),
+}
+
+
+def _cases(platform: str, sweep: list[int], weight_rows: int) -> list[Case]:
+    fixed = {"copy bf16": 8 * sweep[-1], "quantize_int8": weight_rows, "dequantize": weight_rows}
     return [
-        case("copy bf16", 8 * rows, floats(8 * rows), None, lambda xp, x: xp.copy(x)),
-        *(case("dynamic_spikes", n, floats(n), spikes, _counts) for n in [*sweep, rows]),
-        case("quantize_int8", weight_rows, weights, jo.quantize_int8, _int8),
-        case(
-            "dequantize",
-            weight_rows,
-            lambda key: jo.quantize_int8(weights(key)),
-            jo.QuantizedInt8.dequantize,
-            _dequantized,
-        ),
-        case("encode", rows, counts, encode, _train),
-        case("encode packed", rows, counts, pack, _packed),
-        case("decode", rows, lambda key: encode(counts(key)), decode, _decoded),
-        case("decode packed", rows, lambda key: pack(counts(key)), decode, _unpacked),
+        Case(
+            f"encoding: {stage}, {rows:,} x {WIDTH:,}",
+            (platform,),
+            partial(_trial, partial(draw, rows), op, formula),
+            None if stage in fixed else (stage, rows),
+        )
+        for stage, (draw, op, formula) in STAGES.items()
+        for rows in ([fixed[stage]] if stage in fixed else sweep)
     ]
 
 
-CASES = _cases("gpu", 16_384, [16, 1024], 18_944) + _cases("cpu", 512, [16], 1024)
+CASES = _cases("gpu", [1, 128, 1024, 16_384], 18_944) + _cases("cpu", [1, 16, 512], 1024)

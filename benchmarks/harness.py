@@ -39,6 +39,8 @@ class Case:
     platforms: tuple[str, ...]
     # Takes how many steps of a scan to unroll.
     build: Callable[[int], Trial]
+    # For one point of a sweep: what is swept, and over how many rows.
+    point: tuple[str, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Timing:
     fastest_us: float
     slowest_us: float
     gigabytes_per_second: float | None = None
+    sweep: str | None = None
+    rows: int | None = None
 
 
 class WrongResult(Exception):
@@ -65,6 +69,26 @@ def check_close(got: Any, expected: np.ndarray, tolerance: float) -> None:
     error = np.linalg.norm(np.asarray(got, np.float64) - expected) / np.linalg.norm(expected)
     if not error <= tolerance:
         raise WrongResult(f"the relative error is {error:.2g}, above {tolerance}")
+
+
+def on_each(function: Callable[..., Any], inputs: list[tuple], calls: int) -> Callable[[], Any]:
+    """Takes `calls * len(inputs)` steps, and gives the result for the last input."""
+
+    @jax.jit
+    def apply(inputs: list[tuple]) -> tuple[Any, Any]:
+        results = [function(*arguments) for arguments in inputs]
+        if jax.default_backend() == "cpu" or len(inputs) <= 4:
+            return results[-1], results[:-1]
+        # Returning an array takes longer than a small kernel. The barrier has all of it computed.
+        results = jax.lax.optimization_barrier(results)
+        return results[-1], sum(x.ravel()[0].astype(np.float32) for x in jax.tree.leaves(results))
+
+    def run() -> Any:
+        for _ in range(calls):
+            last, _ = apply(inputs)
+        return last
+
+    return run
 
 
 def measure(case: Case, libraries: Iterable[str] | None, rounds: int, unroll: int) -> list[Timing]:
@@ -101,6 +125,5 @@ def measure(case: Case, libraries: Iterable[str] | None, rounds: int, unroll: in
 def _summary(case: Case, trial: Trial, contender: Contender, times: list[float]) -> Timing:
     median, fastest, slowest = (round(f(times), 2) for f in (statistics.median, min, max))
     bandwidth = trial.bytes_moved and round(trial.bytes_moved / median / 1e3, 1)
-    return Timing(
-        case.name, contender.library, contender.route, median, fastest, slowest, bandwidth
-    )
+    names, point = (case.name, contender.library, contender.route), case.point or (None, None)
+    return Timing(*names, median, fastest, slowest, bandwidth, *point)

@@ -5,6 +5,7 @@ from jax_ops._encode.delta import delta_code
 from jax_ops._encode.intensity import latency_code, rate_code
 from jax_ops._encode.trains import decode_spikes, encode_spikes, steps_needed
 from jax_ops._native import VERSION as __version__
+from jax_ops._quant.functions import int8_matmul, spike_linear
 from jax_ops._quant.int8 import QuantizedInt8, fake_quantize_int8, quantize_int8
 from jax_ops._sparse.functions import accumulate, event_csrmm, event_csrmv
 from jax_ops._sparse.matrix import CSC, CSR
@@ -23,10 +24,12 @@ __all__ = [
     "event_csrmm",
     "event_csrmv",
     "fake_quantize_int8",
+    "int8_matmul",
     "latency_code",
     "quantize_int8",
     "rate_code",
     "shift_counts",
     "spike",
+    "spike_linear",
     "steps_needed",
 ]

@@ -86,21 +86,36 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
-// Rounds to a whole number, ties to even, which must be in range. For an integer type, NaN gives 0.
+// Rounds to the nearest value of a float type, ties to even.
 template <class T, class Real>
-__device__ inline T whole(Real value) {
-  if constexpr (kSame<T, f16> || kSame<T, bf16>) {
-    const f32 wide = rint(value);
+__device__ inline T nearest(Real value) {
+  if constexpr (sizeof(T) == 2) {
+    const f32 wide = value;
     u16 bits;
     if constexpr (kSame<T, f16>) {
       asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(wide));
-    } else {  // By hand, since the instruction needs sm_80.
+    } else {
+#if __CUDA_ARCH__ >= 800
+      asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(wide));
+#else
       const u32 all = __float_as_uint(wide);
       bits = isnan(wide) ? 0x7fc0 : (all + 0x7fff + (all >> 16 & 1)) >> 16;
+#endif
     }
     return T(bits);
-  } else if constexpr (kSame<T, f32> || kSame<T, f64>) {
-    return rint(value);
+  } else {
+    return value;
+  }
+}
+
+template <class T>
+constexpr bool kIsFloat = kSame<T, f16> || kSame<T, bf16> || kSame<T, f32> || kSame<T, f64>;
+
+// Rounds to a whole number, ties to even, which must be in range. For an integer type, NaN gives 0.
+template <class T, class Real>
+__device__ inline T whole(Real value) {
+  if constexpr (kIsFloat<T>) {
+    return nearest<T>(rint(value));
   } else if constexpr (kSame<Real, f32>) {
     return T(__float2int_rn(value));
   } else {
@@ -116,6 +131,8 @@ __device__ inline i64 split_off_row(i64& position, i64 width) {
   position -= row * width;
   return row;
 }
+
+__device__ inline u32 pieces(u32 length, u32 piece) { return (length + piece - 1) / piece; }
 
 // Keeps a pointer in registers. The compiler otherwise works it out again at every use.
 template <class T>

@@ -7,7 +7,7 @@ mod ops;
 mod simd;
 mod xla;
 
-pub use cuda::{Kernel, Nvrtc, set_nvrtc_candidates};
+pub use cuda::{Kernel, Nvrtc, Tier, set_nvrtc_candidates};
 pub use error::{Error, Result};
 pub use ops::TARGETS;
 pub use xla::Target;

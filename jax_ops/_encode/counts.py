@@ -21,7 +21,7 @@ from jax_ops._arrays import (
 from jax_ops._encode.round import round_groups
 
 MOST_COUNT = 2**31 - 1
-_LEAST_THRESHOLD = 1e-5
+LEAST_THRESHOLD = 1e-5
 _COUNT_DTYPES = ["int8", "int16", "int32", "float16", "bfloat16", "float32", "float64"]
 
 
@@ -44,21 +44,26 @@ def dynamic_spikes(
     >>> counts.tolist(), threshold.tolist()
     ([1, -5, 0, 6], [0.5])
     """
-    x, k = as_floats("x", x), as_array("k", k)
+    x = as_floats("x", x)
     if x.ndim == 0:
         raise ValueError("x must have at least one axis, got a scalar")
-    if k.ndim != 0:
-        raise ValueError(f"k must be a scalar, got shape {k.shape}")
     real = sum_dtype(x.dtype)
-    check_positive("k", k, real)
-    dtype = _as_count_dtype(dtype)
-    limit = _limit(max_count, dtype, real)
+    k, dtype = as_k(k, real), _as_count_dtype(dtype)
+    limit = count_limit(max_count, dtype, real)
     if x.shape[-1] == 0:
-        return x.astype(dtype), jnp.full((*x.shape[:-1], 1), _LEAST_THRESHOLD, real)
+        return x.astype(dtype), jnp.full((*x.shape[:-1], 1), LEAST_THRESHOLD, real)
     counts, threshold = round_groups(
-        x, to_jax("k", k, real), group=x.shape[-1], limit=limit, floor=_LEAST_THRESHOLD, dtype=dtype
+        x, k, group=x.shape[-1], limit=limit, floor=LEAST_THRESHOLD, dtype=dtype
     )
     return counts, threshold
+
+
+def as_k(value: Any, real: np.dtype) -> jax.Array:
+    k = as_array("k", value)
+    if k.ndim != 0:
+        raise ValueError(f"k must be a scalar, got shape {k.shape}")
+    check_positive("k", k, real)
+    return to_jax("k", k, real)
 
 
 def _as_count_dtype(dtype: Any) -> np.dtype:
@@ -71,7 +76,7 @@ def _as_count_dtype(dtype: Any) -> np.dtype:
     return known
 
 
-def _limit(max_count: int | None, dtype: np.dtype, real: np.dtype) -> float:
+def count_limit(max_count: int | None, dtype: np.dtype, real: np.dtype) -> float:
     """The largest count allowed, rounded down to one that both `dtype` and `real` hold exactly."""
     floats = [jnp.finfo(t) for t in (dtype, real) if jnp.issubdtype(t, jnp.floating)]
     limits = [int(float(info.max)) for info in floats]

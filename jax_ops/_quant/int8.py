@@ -101,6 +101,13 @@ def _dequantize(Q: QuantizedInt8, dtype: DTypeLike) -> jax.Array:
     return (Q.values.astype(np.float32) * spread(Q.scales, Q.group_size, Q.shape[-1])).astype(dtype)
 
 
+def checked_arrays(Q: QuantizedInt8) -> tuple[jax.Array, jax.Array]:
+    """Values, and scales of f32 or f64, even if `jax.tree.map` has put others in `Q`."""
+    checked = QuantizedInt8(Q.values, Q.scales, Q.group_size)
+    scales = as_floats("scales", Q.scales)
+    return checked.values, scales if scales.dtype == np.float64 else checked.scales
+
+
 def _as_group_size(group_size: Any, name: str, shape: tuple[int, ...]) -> int:
     if not shape:
         raise ValueError(f"{name} must have at least one axis, got a scalar")

@@ -1,5 +1,5 @@
-// Counts to spike trains. A count's spikes in eight steps make a byte, so that one instruction
-// serves the four counts of a word.
+// Counts to plain spike trains. A count's spikes in eight steps make a byte, so that one
+// instruction serves the four counts of a word.
 #include "encode/train.cuh"
 
 constexpr int kUnit = 16;  // also in src/ops/encode/encode.rs
@@ -8,20 +8,10 @@ template <class Count>
 struct Encode {
   Train train;
   const Count* counts;
-  void* spikes;
+  i8* spikes;
   i32 low;
   i32 high;
 };
-
-// Gathers one bit from each of 16 bytes.
-__device__ inline u32 to_bits(const u32 (&bytes)[kUnit / 4], int bit) {
-  u32 bits = 0;
-#pragma unroll
-  for (int w = kUnit / 4 - 1; w >= 0; --w) {
-    bits = __funnelshift_l((bytes[w] & kEachByte << bit) * (0x10204080 >> bit), bits, 4);
-  }
-  return bits;
-}
 
 template <class Count>
 __global__ void __launch_bounds__(kThreads) encode(const Encode<Count> p) {
@@ -41,7 +31,6 @@ __global__ void __launch_bounds__(kThreads) encode(const Encode<Count> p) {
       values[k] = values[k] < 0 ? 0u - values[k] : values[k];
     }
   }
-  const u32 negative_bits = to_bits(negative, 0);
 
   // From the last step to the first, since that is from the lowest bit to the highest.
   for (i32 steps = train.steps; steps > 0; steps -= 8) {
@@ -61,28 +50,16 @@ __global__ void __launch_bounds__(kThreads) encode(const Encode<Count> p) {
       }
     }
 
-    if (train.words > 0) {
-      const i64 stride = 2 * train.step_words();
-      u16* half_word = static_cast<u16*>(p.spikes) + (steps - 1) * stride + unit.index;
-#pragma unroll
-      for (int bit = 0; bit < 8; ++bit, half_word -= stride) {
-        if (bit >= steps) break;
-        const u32 bits = to_bits(bytes.words, bit);
-        *half_word = bits & ~negative_bits;
-        if (train.is_signed) half_word[stride / 2] = bits & negative_bits;
-      }
-    } else {
-      i8* address = static_cast<i8*>(p.spikes) + (steps - 1) * train.width + unit.first;
+    i8* address = p.spikes + (steps - 1) * train.width + unit.first;
 #pragma unroll 1
-      for (int bit = 0; bit < min(steps, 8); ++bit, address -= train.width) {
-        Pack<i8, kUnit> spikes;
+    for (int bit = 0; bit < min(steps, 8); ++bit, address -= train.width) {
+      Pack<i8, kUnit> spikes;
 #pragma unroll
-        for (int w = 0; w < kUnit / 4; ++w) {
-          const u32 fires = bytes.words[w] >> bit & kEachByte;
-          spikes.words[w] = fires + (fires & negative[w]) * 0xfe;
-        }
-        spikes.write(address, unit.left);
+      for (int w = 0; w < kUnit / 4; ++w) {
+        const u32 fires = bytes.words[w] >> bit & kEachByte;
+        spikes.words[w] = fires + (fires & negative[w]) * 0xfe;
       }
+      spikes.write(address, unit.left);
     }
   }
 }

@@ -2,7 +2,7 @@
 //
 // A team of threads keeps a group in registers between measuring and rounding it, so memory is read
 // once. Only what a group has beyond that is read again.
-#include "pack.cuh"
+#include "encode/count.cuh"
 
 // These two are also in src/ops/encode/round.rs.
 constexpr int kPack = 8;
@@ -15,7 +15,7 @@ struct Round {
   const Real* k;
   const Real* limit;
   const Real* floor;
-  Count* counts;     // [rows, width]
+  Count* counts;     // [rows, width], or null for the thresholds alone
   Real* thresholds;  // [rows, groups_per_row]
   i64 groups;
   i64 groups_per_row;
@@ -59,64 +59,6 @@ struct Magnitudes {
   }
 };
 
-// Divides and rounds anything.
-template <class Real>
-struct Careful {
-  Real threshold, limit;
-
-  // The limit only takes off what the threshold's own rounding has added.
-  template <class Count>
-  __device__ Count count(Real x) const {
-    const Real quotient = x / threshold;
-    return whole<Count>(fabs(quotient) > limit ? copysign(limit, quotient) : quotient);
-  }
-};
-
-// Divides and rounds where nothing is near the ends of its range, and so nothing needs checking.
-template <class Real>
-struct Ordinary {
-  Real threshold;
-  __device__ explicit Ordinary(Real threshold) : threshold(threshold) {}
-
-  template <class Count>
-  __device__ Count count(Real x) const {
-    return whole<Count>(x / threshold);
-  }
-};
-
-template <>
-struct Ordinary<f32> {
-  f32 threshold, reciprocal;
-
-  // These and the steps in `count` are those of an IEEE division, with the reciprocal shared.
-  __device__ explicit Ordinary(f32 threshold) : threshold(threshold) {
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(threshold));
-    reciprocal = fmaf(reciprocal, fmaf(-threshold, reciprocal, 1), reciprocal);
-  }
-
-  template <class Count>
-  __device__ Count count(f32 x) const {
-    const f32 estimate = x * reciprocal;
-    const f32 quotient = fmaf(fmaf(-threshold, estimate, x), reciprocal, estimate);
-    if constexpr (kSame<Count, i8> || kSame<Count, i16> || kSame<Count, i32>) {
-      // At this size a float's last bit is a unit, so the addition rounds.
-      return Count(__float_as_int(quotient + 0x1.8p23f) - __float_as_int(0x1.8p23f));
-    } else {
-      return whole<Count>(quotient);
-    }
-  }
-};
-
-template <class Count, template <class> class Rounder, class Real, class Input>
-__device__ Pack<Count, kPack> count_pack(const Rounder<Real>& rounder,
-                                         const Pack<Input, kPack>& values) {
-  Pack<Count, kPack> counts{};
-#pragma unroll
-  for (int i = 0; i < kPack; ++i)
-    counts.set(i, rounder.template count<Count>(as<Real>(values.get(i))));
-  return counts;
-}
-
 template <class Input, class Count, class Real>
 __global__ void __launch_bounds__(1024) round_groups(const Round<Input, Count, Real> p) {
   const bool is_block = p.team > kWarp;
@@ -159,10 +101,10 @@ __global__ void __launch_bounds__(1024) round_groups(const Round<Input, Count, R
   Real threshold = fmax(fmax(typical, floor), magnitudes.largest / limit);
   if (isnan(mean) || isinf(magnitudes.largest)) threshold = nanf("");
   if (member == 0 && length > 0) p.thresholds[group] = threshold;
+  if (!p.counts) return;
 
   const Real divisor = magnitudes.largest == 0 && !isnan(mean) ? 1 : threshold;
-  const bool is_ordinary = Real(0x1p-60) < divisor && divisor < Real(0x1p60) &&
-                           magnitudes.largest < divisor * Real(0x1p20);
+  const bool is_ordinary = are_ordinary(magnitudes.largest, divisor);
   if (is_ordinary) {
     const Ordinary<Real> ordinary(divisor);
 #pragma unroll

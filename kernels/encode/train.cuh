@@ -15,8 +15,7 @@ struct Train {
   bool is_signed;  // spikes carry the count's sign; packed, each step has two planes
   bool is_twos_complement;
 
-  __device__ i64 plane_words() const { return rows * words; }
-  __device__ i64 step_words() const { return plane_words() * (is_signed ? 2 : 1); }
+  __device__ i64 step_words() const { return rows * words * (is_signed ? 2 : 1); }
 };
 
 // The `Size` counts that a thread looks after. They do not cross a row, but may lie past its end.
@@ -29,8 +28,7 @@ struct Unit {
 
   __device__ explicit Unit(const Train& train) {
     index = i64(blockIdx.x) * kThreads + threadIdx.x;
-    const i64 per_row =
-        train.words > 0 ? train.words * (32 / Size) : (train.width + Size - 1) / Size;
+    const i64 per_row = (train.width + Size - 1) / Size;
     exists = index < train.rows * per_row;
     i64 in_row = index;
     first = split_off_row(in_row, per_row) * train.width;
@@ -38,3 +36,7 @@ struct Unit {
     left = min(train.width - in_row * Size, i64(Size));
   }
 };
+
+__device__ inline i32 saturated(i64 count) {
+  return min(max(count, -(1ll << 31)), (1ll << 31) - 1);
+}

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 mod _native {
     use std::{ffi::c_void, path::PathBuf};
 
-    use jax_ops::{Nvrtc, TARGETS};
+    use jax_ops::{Nvrtc, TARGETS, Tier};
     use pyo3::{exceptions::PyRuntimeError, prelude::*};
 
     #[pymodule_export]
@@ -50,6 +50,7 @@ mod _native {
     #[pyfunction]
     fn compile_kernels(py: Python<'_>, capability: u32) -> PyResult<Vec<(String, Vec<u8>)>> {
         let kernels = TARGETS.iter().flat_map(|op| (op.kernels)());
+        let kernels = kernels.filter(|kernel| kernel.tier <= Tier::of(capability));
         let compile = |kernel| Ok((Nvrtc::get()?.compile(&kernel, capability)?.image, kernel));
         let compiled = kernels.map(compile).map(|r| r.map(|(image, k)| (k.to_string(), image)));
         py.detach(|| compiled.collect::<jax_ops::Result<_>>()).map_err(raise)

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -9,8 +10,9 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{DriverError, result};
 use once_cell::sync::{Lazy, OnceCell};
 
-use super::{Kernel, Nvrtc};
+use super::{Kernel, Nvrtc, Tier};
 use crate::error::{Error, Result};
+use crate::xla::DevicePointer;
 
 /// The shape of a one-dimensional launch.
 #[derive(Clone, Copy)]
@@ -26,6 +28,11 @@ impl Grid {
         Self { blocks: count.div_ceil(threads), threads: threads as u32, shared_bytes: 0 }
     }
 }
+
+/// Tells Hopper's copy engine how to cut a matrix of bytes into tiles.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct TileMap(sys::CUtensorMap);
 
 /// A map whose values are each made once, without holding up the readers of other keys.
 struct Cache<K, V>(RwLock<HashMap<K, Arc<OnceCell<V>>>>);
@@ -48,6 +55,7 @@ impl<K: std::hash::Hash + Eq, V: Clone> Cache<K, V> {
 struct Context {
     capability: u32,
     multiprocessors: usize,
+    most_shared_bytes: i32,
     /// The addresses of `CUfunction`s.
     functions: Cache<Kernel, usize>,
 }
@@ -66,6 +74,9 @@ impl Context {
             capability: get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
                 + get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             multiprocessors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            most_shared_bytes: get(
+                Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            )? as i32,
             functions: Cache::new(),
         }))
     }
@@ -73,11 +84,23 @@ impl Context {
     fn load(&self, kernel: &Kernel) -> Result<usize> {
         let cubin = Nvrtc::get()?.compile(kernel, self.capability)?;
         // SAFETY: the image is a whole cubin, and the module is never unloaded.
-        let function = unsafe {
-            result::module::load_data(cubin.image.as_ptr().cast())
-                .and_then(|module| result::module::get_function(module, cubin.symbol))
+        let load = || unsafe {
+            use result::function::{get_function_attribute, set_function_attribute};
+            use sys::CUfunction_attribute::*;
+
+            let module = result::module::load_data(cubin.image.as_ptr().cast())?;
+            let function = result::module::get_function(module, cubin.symbol)?;
+            // Without this, a launch may ask for 48 KiB only.
+            let fixed = get_function_attribute(function, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
+            let rest = self.most_shared_bytes - fixed;
+            set_function_attribute(
+                function,
+                CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                rest,
+            )?;
+            Ok(function as usize)
         };
-        Ok(function.map_err(failed(format_args!("load {kernel}")))? as usize)
+        load().map_err(failed(format_args!("load {kernel}")))
     }
 }
 
@@ -111,24 +134,57 @@ impl Gpu {
         self.context.multiprocessors
     }
 
+    pub fn tier(&self) -> Tier {
+        Tier::of(self.context.capability)
+    }
+
+    /// For tiles of `tile_rows` by 128 bytes, laid out as `kernels/tensor/shared.cuh` describes.
+    /// The address and the width must be multiples of 16.
+    pub fn map_tiles(
+        &self,
+        matrix: DevicePointer,
+        [rows, width]: [usize; 2],
+        tile_rows: usize,
+    ) -> Result<TileMap> {
+        let mut map = sys::CUtensorMap { opaque: [0; 16] };
+        if self.stream.is_none() {
+            return Ok(TileMap(map));
+        }
+        let (sizes, tile) = ([width as u64, rows as u64], [128, tile_rows as u32]);
+        // SAFETY: each array has a value for both axes, and the driver does not read the matrix.
+        let status = unsafe {
+            sys::cuTensorMapEncodeTiled(
+                &mut map,
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                2,
+                ptr::without_provenance_mut(matrix.address()),
+                sizes.as_ptr(),
+                sizes.as_ptr(),
+                tile.as_ptr(),
+                [1, 1].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        };
+        status.result().map(|()| TileMap(map)).map_err(failed("describe a matrix"))
+    }
+
     /// Launches a kernel whose one parameter is a struct with the layout of `parameters`.
     pub fn launch<P: Copy>(&self, kernel: Kernel, grid: Grid, parameters: &P) -> Result<()> {
         let function = self.context.functions.get(kernel, || self.context.load(&kernel))?;
         let Some(stream) = self.stream else { return Ok(()) };
 
-        // CU_LAUNCH_PARAM_BUFFER_POINTER, _BUFFER_SIZE and _END: the driver is told the size.
-        let size = size_of::<P>();
-        let mut extra: [*const c_void; 5] = [
-            ptr::without_provenance(1),
-            ptr::from_ref(parameters).cast(),
-            ptr::without_provenance(2),
-            ptr::from_ref(&size).cast(),
-            ptr::null(),
-        ];
+        // The driver copies as many bytes as the kernel declares, which is at most 4 KiB.
+        #[repr(C)]
+        struct Padded<P>(P, MaybeUninit<[u8; 4096]>);
+        let mut padded = Padded(*parameters, MaybeUninit::uninit());
+        let mut pointers = [ptr::from_mut(&mut padded).cast::<c_void>()];
         // Saturating makes the driver refuse a launch that is too large.
         let narrow = |count| u32::try_from(count).unwrap_or(u32::MAX);
         // SAFETY: the function and the stream belong to the current context, and the driver copies
-        // `size` bytes of parameters before it returns. Kernels cannot reach host memory.
+        // the parameters before it returns. Kernels cannot reach host memory.
         let status = unsafe {
             sys::cuLaunchKernel(
                 function as sys::CUfunction,
@@ -140,8 +196,8 @@ impl Gpu {
                 1,
                 narrow(grid.shared_bytes),
                 stream as sys::CUstream,
+                pointers.as_mut_ptr(),
                 ptr::null_mut(),
-                extra.as_mut_ptr().cast(),
             )
         };
         status.result().map_err(failed(format_args!("launch {kernel}")))

@@ -26,9 +26,15 @@ pub(crate) use source;
 pub(super) const HEADERS: &[Source] = &[
     source!("types.cuh"),
     source!("pack.cuh"),
+    source!("encode/count.cuh"),
+    source!("encode/packed.cuh"),
     source!("encode/train.cuh"),
+    source!("quant/linear.cuh"),
     source!("sparse/csr.cuh"),
     source!("sparse/events.cuh"),
+    source!("tensor/ampere.cuh"),
+    source!("tensor/hopper.cuh"),
+    source!("tensor/shared.cuh"),
 ];
 
 // A path identifies its text, which is too long to compare at every launch.
@@ -46,27 +52,65 @@ impl Hash for Source {
     }
 }
 
-/// A `__global__` template and its type arguments. It displays as the C++ expression.
+/// The instructions that a kernel needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Tier {
+    Plain,
+    /// `mma.sync` and `cp.async`, which every later GPU has too.
+    Ampere,
+    /// `wgmma`, which no other generation has.
+    Hopper,
+}
+
+impl Tier {
+    /// The highest for a compute capability, such as 90 for 9.0. It has the lower ones too.
+    pub fn of(capability: u32) -> Self {
+        match capability {
+            90 => Self::Hopper,
+            80.. => Self::Ampere,
+            _ => Self::Plain,
+        }
+    }
+}
+
+/// A `__global__` template and its arguments. It displays as the C++ expression.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Kernel {
     pub(super) source: Source,
+    pub tier: Tier,
     name: &'static str,
     types: [Option<DType>; 4],
+    sizes: [Option<usize>; 2],
 }
 
 impl Kernel {
     pub(crate) fn new(source: Source, name: &'static str, types: &[DType]) -> Self {
-        let mut kernel = Self { source, name, types: Default::default() };
-        for (i, dtype) in types.iter().enumerate() {
-            kernel.types[i] = Some(*dtype);
-        }
-        kernel
+        Self { source, tier: Tier::Plain, name, types: padded(types), sizes: [None; 2] }
     }
+
+    /// Adds integer arguments, which follow the types.
+    pub(crate) fn with_sizes(self, sizes: &[usize]) -> Self {
+        Self { sizes: padded(sizes), ..self }
+    }
+
+    pub(crate) fn needing(self, tier: Tier) -> Self {
+        Self { tier, ..self }
+    }
+}
+
+fn padded<T: Copy, const N: usize>(values: &[T]) -> [Option<T>; N] {
+    assert!(values.len() <= N, "too many template arguments");
+    std::array::from_fn(|i| values.get(i).copied())
 }
 
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let types: Vec<_> = self.types.iter().flatten().map(|dtype| dtype.cuda_name()).collect();
-        write!(f, "{}<{}>", self.name, types.join(", "))
+        let types = self.types.iter().flatten().map(|dtype| dtype.cuda_name().to_string());
+        let arguments: Vec<_> =
+            types.chain(self.sizes.iter().flatten().map(usize::to_string)).collect();
+        match arguments.is_empty() {
+            true => f.write_str(self.name),
+            false => write!(f, "{}<{}>", self.name, arguments.join(", ")),
+        }
     }
 }

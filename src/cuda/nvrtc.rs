@@ -12,7 +12,7 @@ use cudarc::nvrtc::sys::nvrtcProgram as Handle;
 use libloading::Library;
 use once_cell::sync::OnceCell;
 
-use super::kernel::{HEADERS, Kernel};
+use super::kernel::{HEADERS, Kernel, Tier};
 use crate::error::{Error, Result};
 
 const HOW_TO_INSTALL: &str = "Run `pip install 'jax-ops[cuda13]'` (or `cuda12`, to match JAX's \
@@ -112,7 +112,9 @@ impl Nvrtc {
         let api = &self.functions;
         let program = Program::new(api, kernel)?;
         let expression = c_string(&kernel.to_string());
-        let options = [&format!("--gpu-architecture=sm_{capability}"), "--std=c++17"].map(c_string);
+        let suffix = if kernel.tier == Tier::Hopper { "a" } else { "" };
+        let architecture = format!("--gpu-architecture=sm_{capability}{suffix}");
+        let options = [&architecture, "--std=c++17"].map(c_string);
 
         // SAFETY: the program is live, and the strings outlive the calls.
         let status = unsafe {

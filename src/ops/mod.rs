@@ -2,6 +2,7 @@
 
 mod encode;
 mod fault;
+mod quant;
 mod sparse;
 
 use crate::xla::Target;
@@ -14,5 +15,6 @@ pub static TARGETS: &[Target] = &[
     Target::of::<encode::Encode>(),
     Target::of::<encode::Decode>(),
     Target::of::<encode::Delta>(),
+    Target::of::<quant::Linear>(),
     Target::of::<fault::Fault>(),
 ];

@@ -14,6 +14,18 @@ pub enum Device {}
 #[repr(transparent)]
 pub struct DevicePointer(u64);
 
+impl DevicePointer {
+    pub const NULL: Self = Self(0);
+
+    pub fn plus(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
+    }
+
+    pub fn address(self) -> usize {
+        self.0 as usize
+    }
+}
+
 /// A dense row-major array that XLA lends for one call.
 pub struct Buffer<'a, Memory> {
     name: &'static str,
@@ -101,8 +113,9 @@ impl Buffer<'_, Host> {
 }
 
 impl Buffer<'_, Device> {
+    /// Null for an empty buffer, which is how a kernel knows that an optional one is left out.
     pub fn pointer(&self) -> DevicePointer {
-        DevicePointer(self.address as u64)
+        if self.len() == 0 { DevicePointer::NULL } else { DevicePointer(self.address as u64) }
     }
 }
 

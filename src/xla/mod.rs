@@ -5,8 +5,10 @@ mod call;
 mod handler;
 mod pool;
 mod shim;
+mod tiles;
 
 pub use buffer::{Buffer, Device, DevicePointer, Host, Input, Output};
 pub use call::Call;
 pub use handler::{Op, Target};
 pub use pool::Pool;
+pub use tiles::{Tile, tiles};

@@ -2,8 +2,8 @@
 
 use std::iter;
 
-use super::train::{TASK_COUNTS, THREADS, Train};
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use super::train::{TASK_COUNTS, Train};
+use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::simd::vectorized;
@@ -32,7 +32,7 @@ impl<'a, Memory> Arguments<'a, Memory> {
     }
 }
 
-/// `Decode` in the kernel.
+/// `Decode` and `DecodePacked` in the kernels.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Parameters {
@@ -41,8 +41,11 @@ struct Parameters {
     counts: DevicePointer,
 }
 
-fn kernel(spikes: DType) -> Kernel {
-    Kernel::new(source!("encode/decode.cu"), "decode", &[spikes])
+fn kernel(is_packed: bool) -> Kernel {
+    match is_packed {
+        true => Kernel::new(source!("encode/decode_packed.cu"), "decode_packed", &[]),
+        false => Kernel::new(source!("encode/decode.cu"), "decode", &[]),
+    }
 }
 
 impl Op for Decode {
@@ -102,11 +105,11 @@ impl Op for Decode {
             return Ok(());
         };
         let parameters = Parameters { train, spikes: spikes.pointer(), counts: counts.pointer() };
-        gpu.launch(kernel(spikes.dtype()), Grid::covering(train.units(UNIT), THREADS), &parameters)
+        gpu.launch(kernel(train.words > 0), train.grid(UNIT), &parameters)
     }
 
     fn kernels() -> Vec<Kernel> {
-        [DType::I8, DType::U32].map(kernel).to_vec()
+        [false, true].map(kernel).to_vec()
     }
 }
 

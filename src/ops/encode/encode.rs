@@ -2,8 +2,8 @@
 
 use std::iter;
 
-use super::train::{TASK_COUNTS, THREADS, Train};
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use super::train::{TASK_COUNTS, Train};
+use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure};
 use crate::simd::{nonzero_mask, vectorized};
@@ -34,7 +34,7 @@ impl<'a, Memory> Arguments<'a, Memory> {
     }
 }
 
-/// `Encode` in the kernel.
+/// `Encode` and `EncodePacked` in the kernels.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Parameters {
@@ -44,8 +44,11 @@ struct Parameters {
     range: [i32; 2],
 }
 
-fn kernel(count: DType) -> Kernel {
-    Kernel::new(source!("encode/encode.cu"), "encode", &[count])
+fn kernel(count: DType, is_packed: bool) -> Kernel {
+    match is_packed {
+        true => Kernel::new(source!("encode/encode_packed.cu"), "encode_packed", &[count]),
+        false => Kernel::new(source!("encode/encode.cu"), "encode", &[count]),
+    }
 }
 
 impl Op for Encode {
@@ -66,11 +69,11 @@ impl Op for Encode {
         };
         let parameters =
             Parameters { train, counts: counts.pointer(), spikes: spikes.pointer(), range };
-        gpu.launch(kernel(counts.dtype()), Grid::covering(train.units(UNIT), THREADS), &parameters)
+        gpu.launch(kernel(counts.dtype(), train.words > 0), train.grid(UNIT), &parameters)
     }
 
     fn kernels() -> Vec<Kernel> {
-        COUNTS.map(kernel).to_vec()
+        COUNTS.into_iter().flat_map(|count| [kernel(count, false), kernel(count, true)]).collect()
     }
 }
 

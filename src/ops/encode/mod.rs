@@ -1,5 +1,6 @@
 //! From values to spike counts and INT8, and between counts and spike trains.
 
+mod count;
 mod decode;
 mod delta;
 #[expect(clippy::module_inception, reason = "an op's files share its name")]
@@ -7,6 +8,7 @@ mod encode;
 mod round;
 mod train;
 
+pub use count::Real;
 pub use decode::Decode;
 pub use delta::Delta;
 pub use encode::Encode;

@@ -1,13 +1,15 @@
 //! Cuts rows into groups, gives each a threshold, and rounds its values to multiples of that.
 //!
 //! The threshold is the largest of `min(mean|x| / k, 1e4)`, `floor` and `max|x| / limit`, or NaN if
-//! a value is not finite. Dynamic spikes take whole rows; INT8 takes an infinite `k`.
+//! a value is not finite. Dynamic spikes take whole rows; INT8 takes an infinite `k`. Empty counts ask
+//! for the thresholds alone.
 
 use std::{array, iter};
 
 use half::{bf16, f16};
-use num_traits::{AsPrimitive, Float};
+use num_traits::AsPrimitive;
 
+use super::Real;
 use crate::cuda::{Gpu, Grid, Kernel, source};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure};
@@ -54,7 +56,9 @@ impl<'a, Memory> Arguments<'a, Memory> {
         ensure!(group <= width.max(1), "group must be at most the width {width}, got {group}");
         x.expect_dtype(&INPUTS)?;
         counts.expect_dtype(&COUNTS)?;
-        counts.expect_len(x.len())?;
+        if counts.len() > 0 {
+            counts.expect_len(x.len())?;
+        }
         thresholds.expect_dtype(&[real_type(x.dtype())])?;
         thresholds.expect_len(rows * width.div_ceil(group))?;
         for scalar in &scalars {
@@ -129,44 +133,6 @@ impl Op for Round {
     }
 }
 
-/// What thresholds are computed in.
-trait Real:
-    Element
-    + Float
-    + AsPrimitive<i8>
-    + AsPrimitive<i16>
-    + AsPrimitive<i32>
-    + AsPrimitive<f16>
-    + AsPrimitive<bf16>
-    + AsPrimitive<f32>
-    + AsPrimitive<f64>
-{
-    fn round_half_even(self) -> Self;
-
-    /// The same for a value below 2^22, as an integer. Unlike a cast, this vectorises.
-    fn nearest_small_integer(self) -> i32;
-}
-
-macro_rules! reals {
-    ($($real:ty),+) => {$(
-        impl Real for $real {
-            #[inline(always)]
-            fn round_half_even(self) -> Self {
-                self.round_ties_even()
-            }
-
-            #[inline(always)]
-            fn nearest_small_integer(self) -> i32 {
-                // At this size a float's last bit is a unit, so the addition rounds.
-                const OFFSET: $real = 1.5 / <$real>::EPSILON;
-                (self + OFFSET).to_bits().wrapping_sub(OFFSET.to_bits()) as i32
-            }
-        }
-    )+};
-}
-
-reals!(f32, f64);
-
 impl Arguments<'_, Host> {
     fn run_from<X: Element + AsPrimitive<R>, R: Real>(self, pool: &Pool) -> Result<()>
     where
@@ -195,15 +161,15 @@ impl Arguments<'_, Host> {
         let [k, limit, floor] = self.scalars.map(|scalar| scalar.slice::<R>().map(|one| one[0]));
         let rule = Rule { k: k?, limit: limit?, floor: floor? };
         let (rows, groups) = (TASK_VALUES.div_ceil(width), width.div_ceil(group));
-        let tasks = iter::zip(
-            self.x.slice::<X>()?.chunks(rows * width),
-            self.counts.into_slice::<C>()?.chunks_mut(rows * width),
-        );
+        let mut counts = self.counts.into_slice::<C>()?.chunks_mut(rows * width);
+        let tasks = self.x.slice::<X>()?.chunks(rows * width);
+        let tasks = tasks.map(|x| (x, counts.next().unwrap_or_default()));
         let tasks = tasks.zip(self.thresholds.into_slice::<R>()?.chunks_mut(rows * groups));
         pool.for_each(tasks, |((x, counts), thresholds)| {
             let x = x.chunks(width).flat_map(|row| row.chunks(group));
-            let counts = counts.chunks_mut(width).flat_map(|row| row.chunks_mut(group));
-            for ((x, counts), threshold) in x.zip(counts).zip(thresholds) {
+            let mut counts = counts.chunks_mut(width).flat_map(|row| row.chunks_mut(group));
+            for (x, threshold) in x.zip(thresholds) {
+                let counts = counts.next().unwrap_or_default();
                 *threshold = vectorized(
                     #[inline(always)]
                     || rule.round(x, counts),
@@ -245,11 +211,7 @@ where
             return threshold;
         }
         for (count, value) in iter::zip(counts, x) {
-            // The limit only takes off what the threshold's own rounding has added.
-            let quotient = value.as_() / threshold;
-            let kept =
-                if quotient.abs() > self.limit { self.limit.copysign(quotient) } else { quotient };
-            *count = kept.round_half_even().as_();
+            *count = value.as_().count(threshold, self.limit).as_();
         }
         threshold
     }

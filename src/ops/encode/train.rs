@@ -3,6 +3,7 @@
 //! A plain train is int8, `[steps, counts]`. A packed one is uint32, `[steps, planes, rows, words]`,
 //! with a second plane for negative spikes where the coding has them.
 
+use crate::cuda::Grid;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::xla::{Buffer, Call};
@@ -12,7 +13,7 @@ const MOST_STEPS: usize = 1 << 24;
 /// Counts that make a CPU task worth handing to another thread.
 pub const TASK_COUNTS: usize = 1 << 16;
 
-pub const THREADS: usize = 256;
+const THREADS: usize = 256;
 
 /// `Train` in `kernels/encode/train.cuh`.
 #[derive(Clone, Copy, Default)]
@@ -68,8 +69,10 @@ impl Train {
         1 + usize::from(self.is_signed)
     }
 
-    /// How many threads of `size` counts cover the train, padding included.
-    pub fn units(&self, size: usize) -> usize {
-        self.rows * self.width.max(self.words * 32).div_ceil(size)
+    /// A thread takes `size` counts of a plain train, or a word of a packed one.
+    pub fn grid(&self, size: usize) -> Grid {
+        let threads =
+            if self.words > 0 { self.rows * self.words } else { self.width.div_ceil(size) };
+        Grid::covering(threads, THREADS)
     }
 }

@@ -1,5 +1,9 @@
 //! Processor-level helpers for the CPU kernels, each with a portable path.
 
+mod lanes;
+
+pub use lanes::{Lanes, Portable, Task, with_best_lanes};
+
 use crate::dtype::Element;
 
 /// Starts loading the cache line of `value`.

@@ -1,0 +1,157 @@
+"""The primitives behind `int8_matmul` and `spike_linear`, which share one handler.
+
+Inputs have any leading axes. Values are `[out, in]`, and neither they nor the input are empty.
+Scales have the type that is summed in, which is f64 exactly when the input is.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad
+
+from jax_ops._arrays import is_float
+from jax_ops._bridge import call
+from jax_ops._encode import round
+from jax_ops._encode.counts import LEAST_THRESHOLD
+from jax_ops._primitive import Axes, Op, total
+from jax_ops._quant import panels
+from jax_ops._surrogate import with_slope
+
+# Counts that share a mark; also in src/ops/quant/linear.rs.
+_SECTION = 512
+# From this many rows of floats, XLA's matmul repays the making of panels.
+_PANELS_FROM = {"cpu": 32, "cuda": 128}
+
+
+def _abstract(a: Any, values: Any, dtype: np.dtype) -> Any:
+    return a.update(shape=(*a.shape[:-1], values.shape[0]), dtype=dtype, weak_type=False)
+
+
+def _as_rows(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, x.shape[-1])
+
+
+def _call(operands: list[jax.Array], dtype: np.dtype, **attributes: int) -> jax.Array:
+    """The operands are the input, thresholds, values, scales and bias. Two may be empty."""
+    a, thresholds, values, scales, _ = operands
+    has_wide_counts = thresholds.size > 0 if is_float(a) else a.dtype != np.int8
+    rows = math.prod(a.shape[:-1]) if has_wide_counts and scales.dtype == np.float32 else 0
+    counts = jax.ShapeDtypeStruct((rows, a.shape[-1]), np.int16)
+    marks = jax.ShapeDtypeStruct((-(-a.shape[-1] // _SECTION), -(-rows // 4) * 4), np.int8)
+    results = [_abstract(jax.typeof(a), values, dtype), counts, marks]
+    return call("int8_linear", operands, results, **attributes)[0]
+
+
+def _batch_inputs(op: Callable[..., jax.Array], operands: Sequence[jax.Array], axes: Axes) -> Any:
+    """Mapped inputs become one more leading axis of the same product."""
+    axis, *others = axes
+    if axis is None or any(other is not None for other in others):
+        return None
+    return op(jnp.moveaxis(operands[0], axis, 0), *operands[1:]), 0
+
+
+def _product_native(
+    platform: str, a: jax.Array, values: jax.Array, scales: jax.Array, *, group: int, tier: int
+) -> jax.Array:
+    if is_float(a) and math.prod(a.shape[:-1]) >= _PANELS_FROM[platform]:
+        return product_reference(a, values, scales, group=group, tier=tier)
+    none = jnp.zeros(0, scales.dtype)
+    operands = [a, none, values, scales, none]
+    return _call(operands, scales.dtype, group=group, limit=1 << 31, tier=tier)
+
+
+def product_reference(
+    a: jax.Array, values: jax.Array, scales: jax.Array, *, group: int, tier: int
+) -> jax.Array:
+    return panels.product(_as_rows(a), values, scales, group).reshape(*a.shape[:-1], -1)
+
+
+def _product_jvp(
+    operands: Sequence[jax.Array], tangents: Sequence[Any], _: jax.Array, **params: Any
+) -> jax.Array | None:
+    (a, values, scales), (d_a, _, d_scales) = operands, tangents
+    sides = [(d_a, scales), (a, d_scales)]
+    return total(
+        product(x, values, s, **params) for x, s in sides if x is not None and s is not None
+    )
+
+
+def _product_transpose(
+    cotangent: jax.Array, a: Any, values: jax.Array, scales: Any, *, group: int, tier: int
+) -> list[jax.Array | None]:
+    if ad.is_undefined_primal(a):
+        d_a = panels.input_gradient(_as_rows(cotangent), values, scales, group)
+        return [d_a.reshape(a.aval.shape).astype(a.aval.dtype), None, None]
+    return [None, None, panels.scale_gradient(_as_rows(cotangent), _as_rows(a), values, group)]
+
+
+# a @ W.T, from `a, values, scales`.
+product: Op = Op(
+    "int8_product",
+    abstract=lambda a, values, scales, **_: _abstract(a, values, scales.dtype),
+    native=_product_native,
+    reference=product_reference,
+    jvp=_product_jvp,
+    transpose=_product_transpose,
+    batch=lambda operands, axes, **params: _batch_inputs(
+        partial(product, **params), operands, axes
+    ),
+)
+
+
+def _rule(x: jax.Array, limit: float) -> dict[str, Any]:
+    return {"group": x.shape[-1], "limit": limit, "floor": LEAST_THRESHOLD}
+
+
+def _layer_native(
+    platform: str, x: jax.Array, k: jax.Array, *weights: jax.Array, limit: float, **params: int
+) -> jax.Array:
+    thresholds = round.native_thresholds(x, k, **_rule(x, limit))
+    return _call([x, thresholds, *weights], x.dtype, limit=int(limit), **params)
+
+
+def layer_reference(*operands: jax.Array, limit: float, **params: int) -> jax.Array:
+    x, k, values, scales, bias = operands
+    counts, thresholds = round.reference(x, k, dtype=k.dtype, **_rule(x, limit))
+    y = thresholds * product_reference(counts, values, scales, **params)
+    return (y + bias if bias.size else y).astype(x.dtype)
+
+
+# The layer is q @ W.T + bias, where q = counts * threshold passes on the derivative of x.
+def _layer_jvp(
+    operands: Sequence[jax.Array],
+    tangents: Sequence[Any],
+    y: jax.Array,
+    limit: float,
+    **params: Any,
+) -> jax.Array | None:
+    (x, k, values, scales, bias), (d_x, _, _, d_scales, d_bias) = operands, tangents
+    terms = []
+    if d_x is not None:
+        terms.append(product(d_x, values, scales, **params))
+    if d_scales is not None:
+        constants = lax.stop_gradient((x, k))
+        counts, thresholds = round.round_groups(*constants, dtype=k.dtype, **_rule(x, limit))
+        rounded = with_slope(counts * thresholds, x.astype(k.dtype), 1)
+        terms.append(product(rounded, values, d_scales, **params))
+    if d_bias is not None and bias.size:
+        terms.append(jnp.broadcast_to(d_bias, y.shape))
+    tangent = total(terms)
+    return None if tangent is None else tangent.astype(y.dtype)
+
+
+# threshold * (counts @ W.T) + bias, from `x, k, values, scales, bias`. An empty bias is none.
+layer: Op = Op(
+    "spike_linear",
+    abstract=lambda x, k, values, *_, **params: _abstract(x, values, x.dtype),
+    native=_layer_native,
+    reference=layer_reference,
+    jvp=_layer_jvp,
+    batch=lambda operands, axes, **params: _batch_inputs(partial(layer, **params), operands, axes),
+)

@@ -1,0 +1,35 @@
+// Tensor cores and asynchronous copies, from sm_80.
+#pragma once
+
+#include "tensor/shared.cuh"
+
+// Adds a 16 x 32 by 32 x 8 product. With g = lane / 4 and q = lane % 4, a lane holds:
+//   a: four bytes each of rows g, g + 8, g and g + 8
+//   b: the matching bytes of column g
+//   sums: columns 2q and 2q + 1 of row g, then of row g + 8
+__device__ inline void warp_multiply(i32 (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0,
+                                     u32 b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// Each lane names a chunk. Word i of a lane comes from the chunk of lane 8i + lane / 4.
+__device__ inline uint4 read_fragments(u32 chunk) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(chunk)
+               : "memory");
+  return words;
+}
+
+// Starts copying 16 bytes, or zeros if they do not exist.
+__device__ inline void start_copy(u32 chunk, const void* source, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(chunk), "l"(source),
+               "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

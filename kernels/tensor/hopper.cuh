@@ -1,0 +1,136 @@
+// The copy engine, its barriers, and the tensor cores of a warp group: sm_90a only.
+#pragma once
+
+#include "tensor/shared.cuh"
+
+constexpr int kWarpGroup = 4 * kWarp;
+
+// `TileMap` in src/cuda/gpu.rs.
+struct alignas(64) TileMap {
+  u64 opaque[16];
+};
+
+struct Barrier {
+  u32 address;
+
+  __device__ void expect(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
+                 : "memory");
+  }
+
+  __device__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  __device__ void arrive_expecting(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ void wait(u32 parity) const {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
+        "@!done bra again; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Starts copying a tile. What lies outside the matrix arrives as zeros.
+__device__ inline void start_copy(u32 tile, const TileMap& map, u32 row, u32 byte, Barrier done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3}], [%4];" ::"r"(tile),
+      "l"(&map), "r"(byte), "r"(row), "r"(done.address)
+      : "memory");
+}
+
+// A place in a ring of slots that one thread fills and several warps use. All go round in order.
+template <int Slots, int SlotBytes>
+struct Ring {
+  u32 start = start_of_tiles(), slot = 0, lap = 0;
+
+  __device__ u32 address() const { return start + slot * SlotBytes; }
+  __device__ Barrier filled() const { return {start + Slots * SlotBytes + 16 * slot}; }
+  __device__ Barrier freed() const { return {filled().address + 8}; }
+
+  // For the whole block, before any use.
+  __device__ static void set_up(u32 warps) {
+    if (threadIdx.x < Slots) {
+      Ring ring;
+      ring.slot = threadIdx.x;
+      ring.filled().expect(1), ring.freed().expect(warps);
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    }
+    __syncthreads();
+  }
+
+  // Waits for the next slot to be free, and announces the bytes that will fill it.
+  __device__ Ring reserve(u32 bytes) {
+    freed().wait(lap ^ 1);
+    filled().arrive_expecting(bytes);
+    return advance();
+  }
+
+  // Waits for the next slot to be full.
+  __device__ Ring take() {
+    filled().wait(lap);
+    return advance();
+  }
+
+  __device__ void release() const {
+    if (threadIdx.x % kWarp == 0) freed().arrive();
+  }
+
+  __device__ Ring advance() {
+    const Ring current = *this;
+    if (++slot == Slots) slot = 0, lap ^= 1;
+    return current;
+  }
+};
+
+template <int Count>
+__device__ inline void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+__device__ inline void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// The address; 1,024 bytes from one eight rows to the next; the 128-byte swizzle.
+__device__ inline u64 describe_tile(u32 address) {
+  return address >> 4 | u64(kTileAlignment >> 4) << 32 | 1ull << 62;
+}
+
+#define FRAGMENT(i) "+r"(sums[i][0]), "+r"(sums[i][1]), "+r"(sums[i][2]), "+r"(sums[i][3])
+#define FRAGMENTS(i) FRAGMENT(i), FRAGMENT(i + 1), FRAGMENT(i + 2), FRAGMENT(i + 3)
+#define SUMS FRAGMENTS(0), FRAGMENTS(4), FRAGMENTS(8), FRAGMENTS(12)
+
+// Multiplies 64 rows at `a` by 128 rows at `b`, over `Bytes` of each. Each warp gets 16 rows of
+// `a`, as the sums of 16 `warp_multiply`s.
+template <int Bytes>
+__device__ inline void group_multiply(i32 (&sums)[16][4], u32 a, u32 b, bool add) {
+  asm volatile("wgmma.fence.sync.aligned;" : SUMS::"memory");
+#pragma unroll
+  for (int at = 0; at < Bytes; at += 32) {
+    asm volatile(
+        "{ .reg .pred add; setp.ne.u32 add, %66, 0; "
+        "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "
+        "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, "
+        "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, "
+        "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, %64, %65, add; "
+        "}"
+        : SUMS
+        : "l"(describe_tile(a) + at / 16), "l"(describe_tile(b) + at / 16),
+          "r"(u32(add || at > 0)));
+  }
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+               : SUMS::"memory");
+}
+
+#undef SUMS
+#undef FRAGMENTS
+#undef FRAGMENT

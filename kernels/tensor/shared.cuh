@@ -1,0 +1,20 @@
+// Tiles in shared memory. A row is 128 bytes, in eight chunks whose order depends on the row, so
+// that a column of chunks covers every bank. This is the copy engine's 128-byte swizzle.
+#pragma once
+
+#include "types.cuh"
+
+constexpr int kRowBytes = 128;
+// The swizzle repeats after eight rows, and a tile must start where it does.
+constexpr int kTileAlignment = 8 * kRowBytes;
+
+// Launches must ask for `kTileAlignment` bytes more than they use.
+__device__ inline u32 start_of_tiles() {
+  extern __shared__ u8 dynamic_shared[];
+  return (u32(__cvta_generic_to_shared(dynamic_shared)) + kTileAlignment - 1) &
+         ~(kTileAlignment - 1u);
+}
+
+__device__ inline u32 chunk_offset(u32 row, u32 chunk) {
+  return row * kRowBytes + (chunk ^ row % 8) * 16;
+}

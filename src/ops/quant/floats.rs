@@ -1,0 +1,79 @@
+//! Floats times INT8 weights on CPU. A piece of a row of weights is scaled on the stack, and used for
+//! a few rows.
+
+use std::{array, iter};
+
+use num_traits::AsPrimitive;
+
+use super::cpu::{OUTPUTS, ROWS, Weights, pieces};
+use crate::ops::encode::Real;
+use crate::simd::vectorized;
+
+const PIECE: usize = 1024;
+const LANES: usize = 32;
+
+/// Adds to the totals of each row. `read` fills a slice from a position in a row.
+pub fn multiply<R: Real>(
+    read: &dyn Fn(usize, usize, &mut [R]),
+    weights: Weights<R>,
+    totals: &mut [[R; OUTPUTS]],
+) where
+    i8: AsPrimitive<R>,
+{
+    let shape = weights.shape;
+    let (mut inputs, mut scaled) = ([[R::zero(); PIECE]; ROWS], [R::zero(); PIECE]);
+    for piece in pieces(0..shape.width, PIECE) {
+        let scaled = &mut scaled[..piece.len()];
+        for (row, input) in inputs[..totals.len()].iter_mut().enumerate() {
+            read(row, piece.start, input);
+        }
+        let (first_group, skipped) = (piece.start / shape.group, piece.start % shape.group);
+        vectorized(
+            #[inline(always)]
+            || {
+                for output in 0..shape.outputs {
+                    let (values, scales) = weights.row(output);
+                    scale(
+                        &values[piece.clone()],
+                        &scales[first_group..],
+                        shape.group,
+                        skipped,
+                        scaled,
+                    );
+                    for (totals, input) in iter::zip(&mut *totals, &inputs) {
+                        totals[output] = totals[output] + dot(scaled, &input[..scaled.len()]);
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// The first group began `skipped` values earlier.
+#[inline(always)]
+fn scale<R: Real>(values: &[i8], scales: &[R], group: usize, skipped: usize, scaled: &mut [R])
+where
+    i8: AsPrimitive<R>,
+{
+    let (mut start, mut end) = (0, group - skipped);
+    for &scale in scales {
+        let part = start..end.min(values.len());
+        iter::zip(&mut scaled[part.clone()], &values[part]).for_each(|(w, v)| *w = v.as_() * scale);
+        if end >= values.len() {
+            break;
+        }
+        (start, end) = (end, end + group);
+    }
+}
+
+#[inline(always)]
+fn dot<R: Real>(a: &[R], b: &[R]) -> R {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let mut sums = [R::zero(); LANES];
+    for (a, b) in iter::zip(a, b) {
+        sums = array::from_fn(|i| sums[i] + a[i] * b[i]);
+    }
+    let eight: [R; 8] = array::from_fn(|i| (sums[i] + sums[i + 8]) + (sums[i + 16] + sums[i + 24]));
+    let rest = iter::zip(a_rest, b_rest).map(|(&a, &b)| a * b);
+    eight.into_iter().chain(rest).fold(R::zero(), |sum, term| sum + term)
+}

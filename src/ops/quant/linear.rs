@@ -1,0 +1,122 @@
+//! `input @ weights.T + bias`, where the weights are int8 values with a scale for each group.
+//!
+//! Given thresholds, a float input is first rounded to counts of them, and each row of the product
+//! is multiplied by its own. Thresholds and bias are left out by passing them empty.
+
+use super::{cpu, launch};
+use crate::cuda::{Gpu, Kernel, Tier};
+use crate::dtype::DType::{self, BF16, F16, F32, F64, I8, I16, I32};
+use crate::error::{Result, ensure};
+use crate::xla::{Call, Device, Host, Input, Op, Output, Pool};
+
+/// These keep a kernel's positions and tile numbers within 32 bits.
+const MOST_ROWS: usize = 1 << 30;
+const MOST_SIDE: usize = 1 << 28;
+
+/// Counts of a row that share a mark.
+pub const SECTION: usize = 512;
+
+pub const INPUTS: [DType; 7] = [I8, I16, I32, F16, BF16, F32, F64];
+
+pub struct Linear;
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub rows: usize,
+    pub outputs: usize,
+    pub width: usize,
+    pub group: usize,
+    pub groups: usize,
+}
+
+pub struct Arguments<'a, Memory> {
+    pub shape: Shape,
+    /// On the size of a count.
+    pub limit: usize,
+    /// The highest to use, so that one machine can test them all. On CPU, `Plain` is portable code.
+    pub tier: Tier,
+    pub input: Input<'a, Memory>,
+    pub thresholds: Input<'a, Memory>,
+    pub values: Input<'a, Memory>,
+    pub scales: Input<'a, Memory>,
+    pub bias: Input<'a, Memory>,
+    pub result: Output<'a, Memory>,
+    /// Scratch, where the input `needs_narrowing`: two bytes for each count, and the marks.
+    pub counts: Output<'a, Memory>,
+    pub marks: Output<'a, Memory>,
+}
+
+impl<'a, Memory> Arguments<'a, Memory> {
+    /// `None` if there are no results.
+    fn new(call: Call<'a, Memory>) -> Result<Option<Self>> {
+        let (group, limit) = (call.size("group", 1..=MOST_SIDE)?, call.size("limit", 1..=1 << 31)?);
+        let tier = [Tier::Plain, Tier::Ampere, Tier::Hopper][call.size("tier", 0..=2)?];
+        let ([input, thresholds, values, scales, bias], [result, counts, marks]) = call.buffers(
+            ["input", "thresholds", "values", "scales", "bias"],
+            ["result", "counts", "marks"],
+            0,
+        )?;
+        let ((rows, width), (outputs, given)) = (input.vectors()?, values.vectors()?);
+        ensure!(given == width && width > 0, "input and values must share a width above 0");
+        ensure!(rows <= MOST_ROWS && outputs.max(width) <= MOST_SIDE, "the layer is too large");
+        let shape = Shape { rows, outputs, width, group, groups: width.div_ceil(group) };
+
+        let (real, results): (_, &[_]) =
+            if input.dtype() == F64 { (F64, &[F64]) } else { (F32, &[F16, BF16, F32]) };
+        input.expect_dtype(if thresholds.len() > 0 { &[F16, BF16, F32, F64] } else { &INPUTS })?;
+        values.expect_dtype(&[I8])?;
+        scales.expect_dtype(&[real])?;
+        scales.expect_len(outputs * shape.groups)?;
+        for (optional, len) in [(&thresholds, rows), (&bias, outputs)] {
+            optional.expect_dtype(&[real])?;
+            optional.expect_len(if optional.len() > 0 { len } else { 0 })?;
+        }
+        result.expect_dtype(results)?;
+        result.expect_len(rows * outputs)?;
+
+        let arguments = Self {
+            shape,
+            limit,
+            tier,
+            input,
+            thresholds,
+            values,
+            scales,
+            bias,
+            result,
+            counts,
+            marks,
+        };
+        let narrowed = if arguments.needs_narrowing() { rows } else { 0 };
+        arguments.counts.expect_dtype(&[I16])?;
+        arguments.counts.expect_len(narrowed * width)?;
+        arguments.marks.expect_dtype(&[I8])?;
+        arguments.marks.expect_len(narrowed.next_multiple_of(4) * width.div_ceil(SECTION))?;
+        Ok((rows * outputs > 0).then_some(arguments))
+    }
+
+    /// Whether the input gives counts that may not fit a byte, for a product in f32.
+    pub fn needs_narrowing(&self) -> bool {
+        match self.input.dtype() {
+            I8 | F64 => false,
+            I16 | I32 => true,
+            _ => self.thresholds.len() > 0,
+        }
+    }
+}
+
+impl Op for Linear {
+    const NAME: &'static str = "int8_linear";
+
+    fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
+        Arguments::new(call)?.map_or(Ok(()), |arguments| cpu::run(arguments, pool))
+    }
+
+    fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
+        Arguments::new(call)?.map_or(Ok(()), |arguments| launch::run(&arguments, gpu))
+    }
+
+    fn kernels() -> Vec<Kernel> {
+        launch::kernels()
+    }
+}
