@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
-from benchmarks.harness import OURS, Case, Contender, Trial, check_close, on_each
+from benchmarks.harness import OURS, Case, Contender, Trial, check_close, in_calls, in_loop
 
 WIDTH, GROUP, STEPS = 3584, 128, 8
-CALLS = 10
+TURNS = 10
 CHECKED_ROWS = 16
 
 # Takes `numpy` or `jax.numpy` first, so that one formula is both the peer and the reference.
@@ -67,14 +67,15 @@ def _last_rows(arrays: Any) -> Any:
 
 
 def _trial(draw: Callable[[jax.Array], Any], op: Any, formula: Formula, _unroll: int) -> Trial:
-    keys, draw = jax.random.split(jax.random.key(0), 64), jax.jit(draw)
+    keys, draw = jax.random.split(jax.random.key(0), 32), jax.jit(draw)
     example = jax.eval_shape(draw, keys[0])
     moved = jax.tree.leaves([example, jax.eval_shape(partial(formula, jnp), example)])
     size = sum(x.size * x.dtype.itemsize for x in moved)
-    is_brief = jax.default_backend() == "gpu" and size < 1e8
-    inputs = [(draw(key),) for key in keys[: 64 if is_brief else 4]]
+    count = 4 if jax.default_backend() == "cpu" or op is None else 32 if size < 1e8 else 8
+    inputs = [(draw(key),) for key in keys[:count]]
     expected = jax.tree.leaves(formula(np, _last_rows(inputs[-1][0])))
-    prepare = partial(on_each, inputs=inputs, calls=CALLS)
+    # XLA makes a copy only if it is returned.
+    prepare = partial(in_calls if op is None else in_loop, inputs=inputs, turns=TURNS)
 
     def check(result: Any) -> None:
         for got, exact in zip(jax.tree.leaves(_last_rows(result)), expected, strict=True):
@@ -84,7 +85,7 @@ def _trial(draw: Callable[[jax.Array], Any], op: Any, formula: Formula, _unroll:
     contenders = [Contender("dense", "plain JAX", partial(prepare, partial(formula, jnp)))]
     if op is not None:
         contenders.insert(0, Contender(OURS, "", partial(prepare, op)))
-    return Trial(len(inputs) * CALLS, contenders, check, size)
+    return Trial(len(inputs) * TURNS, contenders, check, size)
 
 
 def _floats(rows: int, key: jax.Array) -> jax.Array:

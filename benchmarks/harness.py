@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 OURS = "jax-ops"
 
@@ -71,24 +73,36 @@ def check_close(got: Any, expected: np.ndarray, tolerance: float) -> None:
         raise WrongResult(f"the relative error is {error:.2g}, above {tolerance}")
 
 
-def on_each(function: Callable[..., Any], inputs: list[tuple], calls: int) -> Callable[[], Any]:
-    """Takes `calls * len(inputs)` steps, and gives the result for the last input."""
-
-    @jax.jit
-    def apply(inputs: list[tuple]) -> tuple[Any, Any]:
-        results = [function(*arguments) for arguments in inputs]
-        if jax.default_backend() == "cpu" or len(inputs) <= 4:
-            return results[-1], results[:-1]
-        # Returning an array takes longer than a small kernel. The barrier has all of it computed.
-        results = jax.lax.optimization_barrier(results)
-        return results[-1], sum(x.ravel()[0].astype(np.float32) for x in jax.tree.leaves(results))
+def in_calls(function: Callable[..., Any], inputs: list[tuple], turns: int) -> Callable[[], Any]:
+    """Applies a function to every input, `turns` times, and gives the result for the last."""
+    apply = jax.jit(lambda inputs: [function(*arguments) for arguments in inputs])
 
     def run() -> Any:
-        for _ in range(calls):
-            last, _ = apply(inputs)
-        return last
+        for _ in range(turns):
+            results = apply(inputs)
+        return results[-1]
 
     return run
+
+
+def in_loop(function: Callable[..., Any], inputs: list[tuple], turns: int) -> Callable[[], Any]:
+    """The same in one call, since on a GPU a call from Python takes longer than a small kernel."""
+    if jax.default_backend() == "cpu":
+        return in_calls(function, inputs, turns)
+
+    @jax.jit
+    def run(inputs: list[tuple]) -> Any:
+        # The barriers keep the work in the loop, and have all of each result computed.
+        def turn(_: int, carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+            total, tied = lax.optimization_barrier((carry[0], inputs))
+            results = lax.optimization_barrier([function(*arguments) for arguments in tied])
+            firsts = [x.ravel()[0].astype(np.float32) for x in jax.tree.leaves(results)]
+            return sum(firsts, total), results[-1]
+
+        last = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *inputs[-1]))
+        return lax.fori_loop(0, turns, turn, (jnp.float32(0), last))
+
+    return lambda: run(inputs)[1]
 
 
 def measure(case: Case, libraries: Iterable[str] | None, rounds: int, unroll: int) -> list[Timing]:

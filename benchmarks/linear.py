@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
-from benchmarks.harness import OURS, Case, Contender, Trial, check_close, on_each
+from benchmarks.harness import OURS, Case, Contender, Trial, check_close, in_loop
 
 WIDTH, OUTPUTS = 3584, 18_944
 MATRICES = 4
@@ -57,7 +57,7 @@ def _corner(x: jax.Array) -> np.ndarray:
 
 def _trial(draw: Draw, op: Any, rows: int, _unroll: int) -> Trial:
     is_cpu = jax.default_backend() == "cpu"
-    steps, calls = (MATRICES, 1) if is_cpu else (32, 4) if rows <= 256 else (8, 4)
+    steps, turns = (MATRICES, 1) if is_cpu else (32, 20) if rows <= 256 else (8, 10)
     keys, draw = jax.random.split(jax.random.key(0), steps), jax.jit(draw, static_argnums=1)
     inputs = [(draw(key, rows), *_weights()[i % MATRICES]) for i, key in enumerate(keys)]
 
@@ -84,8 +84,8 @@ def _trial(draw: Draw, op: Any, rows: int, _unroll: int) -> Trial:
         check_close(_corner(y), expected, 1e-3 if is_cpu else 8e-3)
 
     routes = [(OURS, "", ours), ("dense", "matmul", matmul), ("dense", "dequantize", dequantized)]
-    contenders = [Contender(*names, partial(on_each, f, inputs, calls)) for *names, f in routes]
-    return Trial(steps * calls, contenders, check)
+    contenders = [Contender(*names, partial(in_loop, f, inputs, turns)) for *names, f in routes]
+    return Trial(steps * turns, contenders, check)
 
 
 def _cases(platform: str, stage: str, draw: Draw, op: Any, sweep: list[int]) -> list[Case]:

@@ -132,6 +132,16 @@ __device__ inline i64 split_off_row(i64& position, i64 width) {
   return row;
 }
 
+__device__ inline u32 or_of_lanes(u32 bits) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_or_sync(kAllLanes, bits);
+#else
+  for (int distance = 1; distance < kWarp; distance *= 2)
+    bits |= __shfl_xor_sync(kAllLanes, bits, distance);
+  return bits;
+#endif
+}
+
 __device__ inline u32 pieces(u32 length, u32 piece) { return (length + piece - 1) / piece; }
 
 // Keeps a pointer in registers. The compiler otherwise works it out again at every use.

@@ -32,23 +32,19 @@ def _abstract(x: Any, k: Any, *, group: int, dtype: np.dtype, **_: Any) -> list[
     return [x.update(dtype=dtype, weak_type=False), aval_like(x, thresholds, k.dtype)]
 
 
-def _call(
-    x: jax.Array, k: jax.Array, results: list[Any], *, group: int, limit: float, floor: float
+def _native(
+    platform: str,
+    x: jax.Array,
+    k: jax.Array,
+    *,
+    group: int,
+    limit: float,
+    floor: float,
+    dtype: np.dtype,
 ) -> list[jax.Array]:
+    results = _abstract(jax.typeof(x), k, group=group, dtype=dtype)
     scalars = k, jnp.asarray(limit, k.dtype), jnp.asarray(floor, k.dtype)
     return call("round_groups", [x, *scalars], results, group=group)
-
-
-def _native(
-    platform: str, x: jax.Array, k: jax.Array, *, dtype: np.dtype, **rule: Any
-) -> list[jax.Array]:
-    return _call(x, k, _abstract(jax.typeof(x), k, dtype=dtype, **rule), **rule)
-
-
-def native_thresholds(x: jax.Array, k: jax.Array, **rule: Any) -> jax.Array:
-    """The thresholds alone, for the lowering of another op."""
-    _, thresholds = _abstract(jax.typeof(x), k, dtype=np.dtype(np.int32), **rule)
-    return _call(x, k, [jax.ShapeDtypeStruct((0,), np.int32), thresholds], **rule)[1]
 
 
 def _thresholds(x: jax.Array, k: jax.Array, *, group: int, limit: float, floor: float) -> jax.Array:

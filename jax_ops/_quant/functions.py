@@ -15,8 +15,8 @@ from jax_ops._quant.int8 import QuantizedInt8, checked_arrays
 from jax_ops._quant.linear import layer, product
 
 _MOST_ROWS, _MOST_SIDE = 1 << 30, 1 << 28
-# The highest that the kernels may use: 0 is plain code, 1 `mma.sync` and 2 `wgmma`. Tests lower it.
-_TIER = 2
+# 0 is the fastest path. Tests force others: 1 is plain code, 2 `mma.sync` and 3 `wgmma`.
+_TIER = 0
 
 
 def int8_matmul(a: ArrayLike, Q: QuantizedInt8) -> jax.Array:

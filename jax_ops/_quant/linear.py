@@ -38,13 +38,14 @@ def _as_rows(x: jax.Array) -> jax.Array:
 
 
 def _call(operands: list[jax.Array], dtype: np.dtype, **attributes: int) -> jax.Array:
-    """The operands are the input, thresholds, values, scales and bias. Two may be empty."""
-    a, thresholds, values, scales, _ = operands
-    has_wide_counts = thresholds.size > 0 if is_float(a) else a.dtype != np.int8
+    """The operands are the input, k, values, scales and bias. Two may be empty."""
+    a, k, values, scales, _ = operands
+    thresholds = jax.ShapeDtypeStruct((k.size, *a.shape[:-1]), scales.dtype)
+    has_wide_counts = k.size > 0 if is_float(a) else a.dtype != np.int8
     rows = math.prod(a.shape[:-1]) if has_wide_counts and scales.dtype == np.float32 else 0
     counts = jax.ShapeDtypeStruct((rows, a.shape[-1]), np.int16)
     marks = jax.ShapeDtypeStruct((-(-a.shape[-1] // _SECTION), -(-rows // 4) * 4), np.int8)
-    results = [_abstract(jax.typeof(a), values, dtype), counts, marks]
+    results = [_abstract(jax.typeof(a), values, dtype), thresholds, counts, marks]
     return call("int8_linear", operands, results, **attributes)[0]
 
 
@@ -112,8 +113,7 @@ def _rule(x: jax.Array, limit: float) -> dict[str, Any]:
 def _layer_native(
     platform: str, x: jax.Array, k: jax.Array, *weights: jax.Array, limit: float, **params: int
 ) -> jax.Array:
-    thresholds = round.native_thresholds(x, k, **_rule(x, limit))
-    return _call([x, thresholds, *weights], x.dtype, limit=int(limit), **params)
+    return _call([x, k, *weights], x.dtype, limit=int(limit), **params)
 
 
 def layer_reference(*operands: jax.Array, limit: float, **params: int) -> jax.Array:

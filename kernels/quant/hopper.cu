@@ -60,44 +60,56 @@ struct Section {
   }
 };
 
+// All that can be is done while a product is under way, since scaling must wait for it.
 template <int Span>
-__device__ inline void multiply(const Linear<f32>& p, const Corner tile, Slots& ring) {
-  // The shuffle tells the compiler that a warp agrees, so that descriptors stay in its own
-  // registers.
-  const u32 group = __shfl_sync(kAllLanes, threadIdx.x / kWarpGroup, 0);
-  f32 totals[kRows / 8][4] = {};
+__device__ inline void multiply(const Linear<f32>& p, const Corner tile, Section<Span> section,
+                                u32 group, Slots& ring, f32 (&totals)[kRows / 8][4]) {
   i32 sums[kRows / 8][4] = {};
-  Section<Span> next(p, tile, 0);
+  Section<Span> next = section;
+  u32 high_blocks = blocks_with_high_bytes(section.marks);
+  Slots following = ring.take();
 #pragma unroll 1
-  for (u32 start = 0; start < p.width; start += kSection) {
-    const Section<Span> section = next;
-    const u32 high_blocks = blocks_with_high_bytes(section.marks);
-    const u32 blocks = pieces(min(p.width - start, kSection), kBlock);
-    next = Section<Span>(p, tile, start + kSection);
-#pragma unroll 1
-    for (u32 block = 0; block < blocks; ++block) {
-      const bool has_high = high_blocks >> block & 1;
-      const Slots slot = ring.take(), extra = has_high ? ring.take() : slot;
-      const u32 weights = slot.address() + kCountBytes + group * 64 * kBlock;
+  for (u32 start = 0; start < p.width; start += kBlock) {
+    const u32 block = start % kSection / kBlock;
+    const bool has_high = high_blocks >> block & 1;
+    const Slots slot = following, extra = has_high ? ring.take() : slot;
+    const u32 weights = slot.address() + kCountBytes + group * 64 * kBlock;
 #pragma unroll
-      for (int span = 0; span < kBlock / Span; ++span) {
-        const f32 upper = __shfl_sync(kAllLanes, section.scales[span][0], block, 4);
-        const f32 lower = __shfl_sync(kAllLanes, section.scales[span][1], block, 4);
-        const u32 at = span * Span;
-        if (has_high) {
-          group_multiply<Span>(sums, weights + at, extra.address() + at, false);
-          shift_by_a_byte(sums);
-        }
-        group_multiply<Span>(sums, weights + at, slot.address() + at, has_high);
-        if (at + Span == kBlock) {
-          slot.release();
-          if (has_high) extra.release();
-        }
-        add_scaled(totals, sums, upper, lower);
+    for (int at = 0; at < kBlock; at += Span) {
+      const bool is_last = at + Span == kBlock;
+      if (has_high) {
+        start_multiply<Span>(sums, weights + at, extra.address() + at, false);
+        finish_multiply(sums);
+        if (is_last) extra.release();
+        shift_by_a_byte(sums);
       }
+      start_multiply<Span>(sums, weights + at, slot.address() + at, has_high);
+      const f32 upper = __shfl_sync(kAllLanes, section.scales[at / Span][0], block, 4);
+      const f32 lower = __shfl_sync(kAllLanes, section.scales[at / Span][1], block, 4);
+      if (is_last && start + kBlock < p.width) {
+        if (block == 0) next = {p, tile, start + kSection};
+        if (block == kSection / kBlock - 1)
+          section = next, high_blocks = blocks_with_high_bytes(next.marks);
+        following = ring.take();
+      }
+      finish_multiply(sums);
+      if (is_last) slot.release();
+      add_scaled(totals, sums, upper, lower);
     }
   }
-  store(p, totals, tile.output + threadIdx.x / kWarp * 16, tile.row);
+}
+
+template <int Span>
+__device__ inline void multiply_tiles(const Linear<f32>& p, u32 group, Slots& ring) {
+  Corner tile(p, blockIdx.x);
+  Section<Span> first(p, tile, 0);
+  for (u32 i = blockIdx.x; i < Corner::count(p); i += gridDim.x) {
+    f32 totals[kRows / 8][4] = {};
+    multiply(p, tile, first, group, ring, totals);
+    const Corner done = tile;
+    tile = Corner(p, min(i + gridDim.x, Corner::count(p) - 1)), first = {p, tile, 0};
+    store(p, totals, done.output + threadIdx.x / kWarp * 16, done.row);
+  }
 }
 
 // `Span` counts share a scale.
@@ -105,8 +117,11 @@ template <int Span>
 __global__ void __launch_bounds__((kGroups + 1) * kWarpGroup, 1)
     hopper(const __grid_constant__ Hopper maps) {
   const Linear<f32>& p = maps.linear;
-  Slots::set_up(4 * kGroups);
   Slots ring;
+  ring.set_up(4 * kGroups);
+  wait_for_counts();
+  // The shuffle tells the compiler that a warp agrees, so that descriptors stay in its own
+  // registers.
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   if (warp >= 4 * kGroups) {
     give_up_registers<32>();
@@ -114,8 +129,6 @@ __global__ void __launch_bounds__((kGroups + 1) * kWarpGroup, 1)
     for (u32 i = blockIdx.x; i < Corner::count(p); i += gridDim.x) fetch(maps, Corner(p, i), ring);
   } else {
     claim_registers<160>();
-    for (u32 i = blockIdx.x; i < Corner::count(p); i += gridDim.x) {
-      multiply<Span>(p, Corner(p, i), ring);
-    }
+    multiply_tiles<Span>(p, warp / 4, ring);
   }
 }

@@ -5,6 +5,7 @@
 // with a count too large for two bytes, which `redo_large_rows` computes again.
 #pragma once
 
+#include "overlap.cuh"
 #include "pack.cuh"
 
 // These two are also in src/ops/quant/launch.rs.
@@ -19,15 +20,16 @@ enum class Format : u32 { kReal, kF16, kBf16 };
 // `Parameters` in src/ops/quant/launch.rs.
 template <class Real>
 struct Linear {
-  const void* input;       // [rows, width]
-  const Real* thresholds;  // [rows], or null if the input is not to be rounded
-  const i8* values;        // [outputs, width]
-  const Real* scales;      // [outputs, groups]
-  const Real* bias;        // [outputs], or null
-  void* result;            // [rows, outputs]
-  i8* low;                 // [rows, width]
-  i8* high;                // [rows, width]
-  u8* marks;               // [sections, marked_rows], or null if there are no high bytes
+  const void* input;   // [rows, width]
+  const Real* k;       // null if the input is not to be rounded
+  const i8* values;    // [outputs, width]
+  const Real* scales;  // [outputs, groups]
+  const Real* bias;    // [outputs], or null
+  void* result;        // [rows, outputs]
+  Real* thresholds;    // [rows], or null as k is
+  i8* low;             // [rows, width]
+  i8* high;            // [rows, width]
+  u8* marks;           // [sections, marked_rows], or null if there are no high bytes
   u32 rows;
   u32 marked_rows;  // a multiple of four
   u32 outputs;
@@ -35,10 +37,11 @@ struct Linear {
   u32 group;
   u32 groups;
   u32 limit;  // on the size of a count
+  u32 team;   // of threads that measure a row
   Format format;
 
   __device__ Real threshold(u32 row) const {
-    return thresholds && row < rows ? __ldg(thresholds + row) : 1;
+    return read_written_if(thresholds && row < rows, thresholds + row, Real(1));
   }
 
   __device__ Real bias_of(u32 output) const {
@@ -53,18 +56,23 @@ struct Linear {
   // A lane's share of the marks of up to 128 rows, for `blocks_with_high_bytes`.
   __device__ u32 read_marks(u32 first_row, u32 count, u32 section) const {
     const u32 row = first_row + threadIdx.x % kWarp * 4;
-    return read_if(marks && row < min(rows, first_row + count) && section * kSection < width,
-                   reinterpret_cast<const u32*>(marks + i64(section) * marked_rows + row));
+    return read_written_if(
+        marks && row < min(rows, first_row + count) && section * kSection < width,
+        reinterpret_cast<const u32*>(marks + i64(section) * marked_rows + row));
   }
 };
 
-#if __CUDA_ARCH__ >= 800
+// Until then a kernel may read weights, which were whole before `split` began.
+__device__ inline void wait_for_counts() {
+  wait_for_earlier_kernel();
+  let_next_kernel_start();
+}
+
 // One bit for each block of the section.
 __device__ inline u32 blocks_with_high_bytes(u32 marks) {
   marks |= marks >> 16;
-  return __reduce_or_sync(kAllLanes, marks | marks >> 8);
+  return or_of_lanes(marks | marks >> 8);
 }
-#endif
 
 template <int Fragments>
 __device__ inline void shift_by_a_byte(i32 (&sums)[Fragments][4]) {
@@ -72,13 +80,16 @@ __device__ inline void shift_by_a_byte(i32 (&sums)[Fragments][4]) {
   for (int i = 0; i < 4 * Fragments; ++i) sums[i / 4][i % 4] *= 256;
 }
 
-// The scales are those of a fragment's upper and lower row.
+// The scales are those of a fragment's upper and lower row. The sums are converted where they are,
+// since with few registers to spare each conversion would wait for the last.
 template <int Fragments>
-__device__ inline void add_scaled(f32 (&totals)[Fragments][4], const i32 (&sums)[Fragments][4],
-                                  f32 upper, f32 lower) {
+__device__ inline void add_scaled(f32 (&totals)[Fragments][4], i32 (&sums)[Fragments][4], f32 upper,
+                                  f32 lower) {
 #pragma unroll
   for (int i = 0; i < 4 * Fragments; ++i) {
-    totals[i / 4][i % 4] += f32(sums[i / 4][i % 4]) * (i % 4 < 2 ? upper : lower);
+    i32& sum = sums[i / 4][i % 4];
+    sum = __float_as_int(f32(sum));
+    totals[i / 4][i % 4] += __int_as_float(sum) * (i % 4 < 2 ? upper : lower);
   }
 }
 
@@ -105,12 +116,12 @@ __device__ inline void store_as(const Linear<f32>& p, const f32 (&totals)[Fragme
   output += lane / 4 + (is_odd ? 7 : 0), row += lane % 4 * 2;
   const f32 bias[] = {p.bias_of(output), p.bias_of(output + 1)};
   const i32 rows_left = p.rows - row, thresholds_left = p.thresholds ? rows_left : 0;
-  const f32* const own_thresholds = pinned(p.thresholds + row);
+  const f32* const own_thresholds = p.thresholds + row;
 
   f32 thresholds[2 * Fragments];
 #pragma unroll
   for (int i = 0; i < 2 * Fragments; ++i) {
-    thresholds[i] = row_of(i) < thresholds_left ? __ldg(own_thresholds + row_of(i)) : 1;
+    thresholds[i] = read_written_if(row_of(i) < thresholds_left, own_thresholds + row_of(i), 1.f);
   }
   Pack<Result, 2> pairs[2 * Fragments] = {};
 #pragma unroll

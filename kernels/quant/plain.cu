@@ -138,7 +138,8 @@ __global__ void __launch_bounds__(kThreads) plain(const Linear<Real> p) {
                         (1 << Rows) - 1);
 }
 
-// Each thread looks at one row's marks, and the block nearly always ends there.
+// Each thread looks at one row's marks, and the block nearly always ends there. The marks are whole
+// before the kernel ahead of this one lets it start.
 template <class Input>
 __global__ void __launch_bounds__(kThreads) redo_large_rows(const Linear<f32> p) {
   const u32 ranges = pieces(p.rows, kThreads), first_row = blockIdx.x % ranges * kThreads;
@@ -151,6 +152,7 @@ __global__ void __launch_bounds__(kThreads) redo_large_rows(const Linear<f32> p)
   __shared__ u32 large[kThreads / kWarp];
   const u32 of_warp = __ballot_sync(kAllLanes, marks & kTooLarge);
   if (threadIdx.x % kWarp == 0) large[threadIdx.x / kWarp] = of_warp;
+  wait_for_earlier_kernel();
   if (!__syncthreads_or(of_warp)) return;
 
   const u32 stride = gridDim.x / ranges * kOutputs;

@@ -1,54 +1,74 @@
-// Counts, or floats rounded to counts, into low bytes, high bytes and marks. A warp takes a
-// section.
+// Counts, or floats rounded to counts, into low bytes, high bytes and marks. A block takes a row.
 #include "encode/count.cuh"
+#include "encode/threshold.cuh"
 #include "quant/linear.cuh"
 
 constexpr int kUnit = kSection / kWarp;
 
-template <class Input>
-__device__ Pack<i32, kUnit> to_counts(const Linear<f32>& p, const Pack<Input, kUnit>& input,
-                                      u32 row) {
-  if constexpr (kIsFloat<Input>) {
-    const f32 threshold = __ldg(p.thresholds + row);
-    f32 largest = 0;
-#pragma unroll
-    for (int i = 0; i < kUnit; ++i) largest = fmax(largest, fabs(as<f32>(input.get(i))));
-    if (are_ordinary(largest, threshold)) return count_pack<i32>(Ordinary<f32>(threshold), input);
-    return count_pack<i32>(Careful<f32>{threshold, f32(p.limit)}, input);
-  } else {
-    Pack<i32, kUnit> counts;
-#pragma unroll
-    for (int i = 0; i < kUnit; ++i) counts.set(i, input.get(i));
-    return counts;
+template <class Input, class Real>
+struct Row {
+  const Input* input;
+  Real threshold = 1, largest = 0;
+
+  __device__ explicit Row(const Linear<Real>& p)
+      : input(static_cast<const Input*>(p.input) + i64(blockIdx.x) * p.width) {
+    if constexpr (kIsFloat<Input>) {
+      Share<Input, Real> share(input, p.width, p.team, threadIdx.x % p.team);
+      threshold = share.threshold(p.width, __ldg(p.k), p.limit, 1e-5);
+      largest = share.magnitudes.largest;
+      if (threadIdx.x == 0) p.thresholds[blockIdx.x] = threshold;
+    }
   }
+
+  __device__ Pack<i32, kUnit> to_counts(const Pack<Input, kUnit>& values, Real limit) const {
+    if constexpr (kIsFloat<Input>) {
+      if (are_ordinary(largest, threshold))
+        return count_pack<i32>(Ordinary<Real>(threshold), values);
+      return count_pack<i32>(Careful<Real>{threshold, limit}, values);
+    } else {
+      Pack<i32, kUnit> counts;
+#pragma unroll
+      for (int i = 0; i < kUnit; ++i) counts.set(i, values.get(i));
+      return counts;
+    }
+  }
+};
+
+// For `plain`, which rounds as it reads.
+template <class Input, class Real>
+__global__ void __launch_bounds__(1024) find_thresholds(const Linear<Real> p) {
+  Row<Input, Real>{p};
 }
 
 template <class Input>
-__global__ void __launch_bounds__(256) split(const Linear<f32> p) {
-  i64 section = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
-  const i64 row = split_off_row(section, pieces(p.width, kSection));
-  if (row >= p.rows) return;
-  const u32 lane = threadIdx.x % kWarp, position = section * kSection + lane * kUnit;
-  const i64 first = row * p.width + position;
-  const i32 left = p.width - position;
-  const auto input = Pack<Input, kUnit>::read(static_cast<const Input*>(p.input) + first, left);
-  const Pack<i32, kUnit> counts = to_counts(p, input, row);
+__global__ void __launch_bounds__(1024) split(const Linear<f32> p) {
+  let_next_kernel_start();
+  const Row<Input, f32> own(p);
+  const u32 row = blockIdx.x, lane = threadIdx.x % kWarp, sections = pieces(p.width, kSection);
+#pragma unroll 1
+  for (u32 section = threadIdx.x / kWarp; section < sections; section += blockDim.x / kWarp) {
+    const u32 position = section * kSection + lane * kUnit;
+    const i32 left = p.width - position;
+    const auto counts =
+        own.to_counts(Pack<Input, kUnit>::read(own.input + position, left), p.limit);
 
-  Pack<i8, kUnit> low{}, high{};
-  u32 high_bits = 0, excess = 0;
+    Pack<i8, kUnit> low{}, high{};
+    u32 high_bits = 0, excess = 0;
 #pragma unroll
-  for (int i = 0; i < kUnit; ++i) {
-    // The low byte is signed, so it borrows from the high one.
-    const u32 lifted = counts.words[i] + 0x80;
-    low.set(i, counts.words[i]), high.set(i, lifted >> 8);
-    high_bits |= lifted, excess |= lifted + 0x8000;
-  }
-  low.write(p.low + first, left), high.write(p.high + first, left);
+    for (int i = 0; i < kUnit; ++i) {
+      // The low byte is signed, so it borrows from the high one.
+      const u32 lifted = counts.words[i] + 0x80;
+      low.set(i, counts.words[i]), high.set(i, lifted >> 8);
+      high_bits |= lifted, excess |= lifted + 0x8000;
+    }
+    const i64 first = i64(row) * p.width + position;
+    low.write(p.low + first, left), high.write(p.high + first, left);
 
-  const u32 mark = __reduce_or_sync(kAllLanes, u32(high_bits > 0xff) << lane * kUnit / kBlock |
-                                                   (excess > 0xffff ? kTooLarge : 0));
-  // The last row also clears the padding.
-  if (lane < (row + 1 == p.rows ? p.marked_rows - row : 1)) {
-    p.marks[section * p.marked_rows + row + lane] = lane == 0 ? mark : 0;
+    u32 mark = u32(high_bits > 0xff) << lane * kUnit / kBlock | (excess > 0xffff ? kTooLarge : 0);
+    mark = or_of_lanes(mark);
+    // The last row also clears the padding.
+    if (lane < (row + 1 == p.rows ? p.marked_rows - row : 1)) {
+      p.marks[i64(section) * p.marked_rows + row + lane] = lane == 0 ? mark : 0;
+    }
   }
 }

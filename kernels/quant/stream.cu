@@ -22,27 +22,49 @@ struct Quarter {
       const u32 position = start + (4 * i + threadIdx.x % 4) * kPiece;
       const i8* address = matrix + i64(row) * width + position;
       const i32 left = row < rows ? width - position : 0;
-      if constexpr (Span == 32) {
-        const auto piece = Pack<i8, kPiece>::read(address, left);
-        memcpy(quarter.words + i * kPiece / 4, &piece, kPiece);
+      u32* const piece = quarter.words + i * kPiece / 4;
+      if (Span > 32 || width % kPiece == 0) {
+        const auto bits = read_written_if(
+            left > 0, reinterpret_cast<const typename Word<kPiece>::Type*>(address));
+        memcpy(piece, &bits, kPiece);
       } else {
-        const uint4 piece = left > 0 ? __ldg(reinterpret_cast<const uint4*>(address)) : uint4{};
-        memcpy(quarter.words + i * kPiece / 4, &piece, kPiece);
+        Pack<i8, kPiece> bytes{};
+#pragma unroll
+        for (int k = 0; k < kPiece; ++k) bytes.set(k, read_written_if(k < left, address + k));
+        memcpy(piece, &bytes, kPiece);
       }
     }
     return quarter;
   }
 };
 
+// A lane's part of a block, for its four outputs.
+template <int Span>
+struct Weights {
+  Quarter<Span> values[2 * kHalves];
+  f32 scales[kBlock / Span][2 * kHalves];
+
+  __device__ Weights(const Linear<f32>& p, u32 output, u32 start) {
+#pragma unroll
+    for (int i = 0; i < 2 * kHalves; ++i) {
+      values[i] = Quarter<Span>::read(p.values, output + 8 * i, p.outputs, start, p.width);
+#pragma unroll
+      for (int span = 0; span < kBlock / Span; ++span) {
+        scales[span][i] = p.scale(output + 8 * i, start + span * Span);
+      }
+    }
+  }
+};
+
 template <int Span, int Fragments>
-__device__ inline void multiply(i32 (&sums)[kHalves][Fragments][4],
-                                const Quarter<Span> (&weights)[2 * kHalves],
+__device__ inline void multiply(i32 (&sums)[kHalves][Fragments][4], const Weights<Span>& weights,
                                 const Quarter<Span>& counts, int fragment, int span) {
 #pragma unroll
   for (int w = span * Span / 16; w < (span + 1) * Span / 16; w += 2) {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      const u32 *upper = weights[2 * half].words, *lower = weights[2 * half + 1].words;
+      const u32 *upper = weights.values[2 * half].words,
+                *lower = weights.values[2 * half + 1].words;
       warp_multiply(sums[half][fragment], upper[w], lower[w], upper[w + 1], lower[w + 1],
                     counts.words[w], counts.words[w + 1]);
     }
@@ -57,19 +79,13 @@ __global__ void __launch_bounds__(Fragments > 2 ? 256 : 512) stream(const Linear
   const u32 output = tile.output + lane / 4, row = tile.row + lane / 4;
   using Bytes = Quarter<Span>;
 
+  Weights<Span> weights(p, output, warp * kBlock);
+  wait_for_counts();
+
   f32 totals[kHalves][Fragments][4] = {};
 #pragma unroll 1
   for (u32 start = warp * kBlock; start < p.width; start += warps * kBlock) {
-    Bytes weights[2 * kHalves], low[Fragments];
-    f32 scales[kBlock / Span][2 * kHalves];
-#pragma unroll
-    for (int i = 0; i < 2 * kHalves; ++i) {
-      weights[i] = Bytes::read(p.values, output + 8 * i, p.outputs, start, p.width);
-#pragma unroll
-      for (int span = 0; span < kBlock / Span; ++span) {
-        scales[span][i] = p.scale(output + 8 * i, start + span * Span);
-      }
-    }
+    Bytes low[Fragments];
 #pragma unroll
     for (int i = 0; i < Fragments; ++i)
       low[i] = Bytes::read(p.low, row + 8 * i, p.rows, start, p.width);
@@ -92,9 +108,11 @@ __global__ void __launch_bounds__(Fragments > 2 ? 256 : 512) stream(const Linear
       for (int i = 0; i < Fragments; ++i) multiply(sums, weights, low[i], i, span);
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
-        add_scaled(totals[half], sums[half], scales[span][2 * half], scales[span][2 * half + 1]);
+        const f32* scales = weights.scales[span] + 2 * half;
+        add_scaled(totals[half], sums[half], scales[0], scales[1]);
       }
     }
+    weights = {p, output, start + warps * kBlock};
   }
 
   constexpr int kParts = kHalves * Fragments;

@@ -48,16 +48,17 @@ __device__ inline void start_copy(u32 tile, const TileMap& map, u32 row, u32 byt
 // A place in a ring of slots that one thread fills and several warps use. All go round in order.
 template <int Slots, int SlotBytes>
 struct Ring {
-  u32 start = start_of_tiles(), slot = 0, lap = 0;
+  // Without the shuffle, the compiler works the start out again at every use.
+  u32 start = __shfl_sync(kAllLanes, start_of_tiles(), 0), slot = 0, lap = 0;
 
   __device__ u32 address() const { return start + slot * SlotBytes; }
   __device__ Barrier filled() const { return {start + Slots * SlotBytes + 16 * slot}; }
   __device__ Barrier freed() const { return {filled().address + 8}; }
 
   // For the whole block, before any use.
-  __device__ static void set_up(u32 warps) {
+  __device__ void set_up(u32 warps) const {
     if (threadIdx.x < Slots) {
-      Ring ring;
+      Ring ring = *this;
       ring.slot = threadIdx.x;
       ring.filled().expect(1), ring.freed().expect(warps);
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -108,10 +109,10 @@ __device__ inline u64 describe_tile(u32 address) {
 #define FRAGMENTS(i) FRAGMENT(i), FRAGMENT(i + 1), FRAGMENT(i + 2), FRAGMENT(i + 3)
 #define SUMS FRAGMENTS(0), FRAGMENTS(4), FRAGMENTS(8), FRAGMENTS(12)
 
-// Multiplies 64 rows at `a` by 128 rows at `b`, over `Bytes` of each. Each warp gets 16 rows of
-// `a`, as the sums of 16 `warp_multiply`s.
+// Starts to multiply 64 rows at `a` by 128 rows at `b`, over `Bytes` of each. Each warp gets 16
+// rows of `a`, as the sums of 16 `warp_multiply`s.
 template <int Bytes>
-__device__ inline void group_multiply(i32 (&sums)[16][4], u32 a, u32 b, bool add) {
+__device__ inline void start_multiply(i32 (&sums)[16][4], u32 a, u32 b, bool add) {
   asm volatile("wgmma.fence.sync.aligned;" : SUMS::"memory");
 #pragma unroll
   for (int at = 0; at < Bytes; at += 32) {
@@ -127,8 +128,11 @@ __device__ inline void group_multiply(i32 (&sums)[16][4], u32 a, u32 b, bool add
         : "l"(describe_tile(a) + at / 16), "l"(describe_tile(b) + at / 16),
           "r"(u32(add || at > 0)));
   }
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
-               : SUMS::"memory");
+  asm volatile("wgmma.commit_group.sync.aligned;");
+}
+
+__device__ inline void finish_multiply(i32 (&sums)[16][4]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS::"memory");
 }
 
 #undef SUMS

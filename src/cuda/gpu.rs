@@ -29,6 +29,13 @@ impl Grid {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Start {
+    InOrder,
+    /// Perhaps before the kernel ahead has ended. See `kernels/overlap.cuh`.
+    Early,
+}
+
 /// Tells Hopper's copy engine how to cut a matrix of bytes into tiles.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -56,6 +63,7 @@ struct Context {
     capability: u32,
     multiprocessors: usize,
     most_shared_bytes: i32,
+    can_start_early: bool,
     /// The addresses of `CUfunction`s.
     functions: Cache<Kernel, usize>,
 }
@@ -70,9 +78,17 @@ impl Context {
             let value = unsafe { result::device::get_attribute(device, attribute) };
             value.map(|value| value as u32).map_err(failed("describe the device"))
         };
+        let capability = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
+            + get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let mut driver = 0;
+        // SAFETY: the pointer is valid for writing.
+        unsafe { sys::cuDriverGetVersion(&mut driver) }
+            .result()
+            .map_err(failed("name its version"))?;
         Ok(Arc::new(Self {
-            capability: get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
-                + get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            capability,
+            // Graphs can hold an early start from CUDA 12.3.
+            can_start_early: capability >= 90 && driver >= 12_030,
             multiprocessors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             most_shared_bytes: get(
                 Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
@@ -173,6 +189,16 @@ impl Gpu {
 
     /// Launches a kernel whose one parameter is a struct with the layout of `parameters`.
     pub fn launch<P: Copy>(&self, kernel: Kernel, grid: Grid, parameters: &P) -> Result<()> {
+        self.launch_with(Start::InOrder, kernel, grid, parameters)
+    }
+
+    pub fn launch_with<P: Copy>(
+        &self,
+        start: Start,
+        kernel: Kernel,
+        grid: Grid,
+        parameters: &P,
+    ) -> Result<()> {
         let function = self.context.functions.get(kernel, || self.context.load(&kernel))?;
         let Some(stream) = self.stream else { return Ok(()) };
 
@@ -183,19 +209,29 @@ impl Gpu {
         let mut pointers = [ptr::from_mut(&mut padded).cast::<c_void>()];
         // Saturating makes the driver refuse a launch that is too large.
         let narrow = |count| u32::try_from(count).unwrap_or(u32::MAX);
+        let mut early = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: narrow(grid.blocks),
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: grid.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: narrow(grid.shared_bytes),
+            hStream: stream as sys::CUstream,
+            attrs: &mut early,
+            numAttrs: (start == Start::Early && self.context.can_start_early).into(),
+        };
         // SAFETY: the function and the stream belong to the current context, and the driver copies
         // the parameters before it returns. Kernels cannot reach host memory.
         let status = unsafe {
-            sys::cuLaunchKernel(
+            sys::cuLaunchKernelEx(
+                &config,
                 function as sys::CUfunction,
-                narrow(grid.blocks),
-                1,
-                1,
-                grid.threads,
-                1,
-                1,
-                narrow(grid.shared_bytes),
-                stream as sys::CUstream,
                 pointers.as_mut_ptr(),
                 ptr::null_mut(),
             )

@@ -25,9 +25,11 @@ pub(crate) use source;
 /// What kernels can `#include`.
 pub(super) const HEADERS: &[Source] = &[
     source!("types.cuh"),
+    source!("overlap.cuh"),
     source!("pack.cuh"),
     source!("encode/count.cuh"),
     source!("encode/packed.cuh"),
+    source!("encode/threshold.cuh"),
     source!("encode/train.cuh"),
     source!("quant/linear.cuh"),
     source!("sparse/csr.cuh"),

@@ -2,6 +2,34 @@
 
 use std::array;
 
+pub const BLOCK: usize = 128;
+
+/// Rewrites a block of counts for `multiply_compressed` if they are small enough, as nearly all are.
+///
+/// AVX2 multiplies bytes at twice the rate of shorts, but one side must be unsigned, pairs of
+/// products saturate, and sums have 16 bits. So weights are lifted by 128, and a lane's sum starts
+/// at minus what that adds. It may wrap on the way to a true sum that fits.
+#[inline(always)]
+pub fn compress(counts: &mut [i16; BLOCK]) -> bool {
+    let (mut sizes, mut sums, mut largest) = ([0; 16], [0; 16], 0);
+    for step in counts.as_chunks::<2>().0.as_chunks::<16>().0 {
+        for (lane, pair) in step.iter().enumerate() {
+            let (a, b) = (i32::from(pair[0]), i32::from(pair[1]));
+            largest = largest.max(a.abs() + b.abs());
+            sizes[lane] += a.abs() + b.abs();
+            sums[lane] += a + b;
+        }
+    }
+    let is_small = largest < 128 && sizes.iter().all(|&size| size < 256);
+    if is_small {
+        for i in 0..BLOCK / 2 {
+            counts[i] = i16::from_ne_bytes([counts[2 * i] as u8, counts[2 * i + 1] as u8]);
+        }
+        counts[BLOCK / 2..][..16].copy_from_slice(&sums.map(|sum| (-128 * sum) as i16));
+    }
+    is_small
+}
+
 /// A value of such a type shows that the processor can run its methods.
 pub trait Lanes: Copy {
     /// 16 of i16.
@@ -10,7 +38,12 @@ pub trait Lanes: Copy {
     type Sums: Copy;
     /// 8 of f32.
     type Totals: Copy;
+    /// A block of weights.
+    type Block: Copy;
 
+    fn load_block(self, weights: &[i8; BLOCK]) -> Self::Block;
+    fn multiply_compressed(self, counts: &[i16; BLOCK], weights: &Self::Block) -> Self::Sums;
+    fn no_sums(self) -> Self::Sums;
     fn load(self, values: &[i16; 16]) -> Self::Shorts;
     fn widen(self, values: &[i8; 16]) -> Self::Shorts;
     /// Multiplies, and adds the products in pairs.
@@ -18,7 +51,7 @@ pub trait Lanes: Copy {
     fn add(self, a: Self::Sums, b: Self::Sums) -> Self::Sums;
     fn zeros(self) -> Self::Totals;
     fn add_scaled(self, totals: Self::Totals, sums: Self::Sums, scale: f32) -> Self::Totals;
-    fn to_array(self, totals: Self::Totals) -> [f32; 8];
+    fn total(self, totals: Self::Totals) -> f32;
 }
 
 /// Work that is compiled once for each kind of lanes. `run`, and what it calls in its loops, must be
@@ -27,22 +60,40 @@ pub trait Task {
     fn run(self, lanes: impl Lanes);
 }
 
-pub fn with_best_lanes(task: impl Task) {
+pub fn with_lanes(task: impl Task, is_portable: bool) {
     #[cfg(target_arch = "x86_64")]
-    if avx2::is_available() {
+    if !is_portable && avx2::is_available() {
         // SAFETY: the processor has just been found to have the features.
         return unsafe { avx2::run(task) };
     }
+    let _ = is_portable; // Other processors have no choice.
     task.run(Portable);
 }
 
 #[derive(Clone, Copy)]
-pub struct Portable;
+struct Portable;
 
 impl Lanes for Portable {
     type Shorts = [i16; 16];
     type Sums = [i32; 8];
     type Totals = [f32; 8];
+    type Block = [i8; BLOCK];
+
+    #[inline(always)]
+    fn load_block(self, weights: &[i8; BLOCK]) -> Self::Block {
+        *weights
+    }
+
+    #[inline(always)]
+    fn multiply_compressed(self, counts: &[i16; BLOCK], weights: &Self::Block) -> Self::Sums {
+        let pairs: [_; BLOCK / 2] = array::from_fn(|i| counts[i].to_ne_bytes());
+        [dot(pairs.as_flattened(), weights), 0, 0, 0, 0, 0, 0, 0]
+    }
+
+    #[inline(always)]
+    fn no_sums(self) -> Self::Sums {
+        [0; 8]
+    }
 
     #[inline(always)]
     fn load(self, values: &[i16; 16]) -> Self::Shorts {
@@ -76,16 +127,22 @@ impl Lanes for Portable {
     }
 
     #[inline(always)]
-    fn to_array(self, totals: Self::Totals) -> [f32; 8] {
-        totals
+    fn total(self, totals: Self::Totals) -> f32 {
+        totals.iter().sum()
     }
+}
+
+/// On its own, this is a loop that the compiler vectorises.
+#[inline(never)]
+fn dot(counts: &[u8], weights: &[i8]) -> i32 {
+    counts.iter().zip(weights).map(|(&count, &w)| i32::from(count as i8) * i32::from(w)).sum()
 }
 
 #[cfg(target_arch = "x86_64")]
 mod avx2 {
     use std::arch::x86_64::*;
 
-    use super::{Lanes, Task};
+    use super::{BLOCK, Lanes, Task};
 
     pub fn is_available() -> bool {
         is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
@@ -104,6 +161,40 @@ mod avx2 {
         type Shorts = __m256i;
         type Sums = __m256i;
         type Totals = __m256;
+        type Block = [__m256i; 4];
+
+        #[inline(always)]
+        fn load_block(self, weights: &[i8; BLOCK]) -> Self::Block {
+            // SAFETY: `self` shows that there is AVX2, and the array is as long as four vectors.
+            unsafe {
+                let [a, b, c, d] = weights.as_ptr().cast::<Self::Block>().read_unaligned();
+                let lift = _mm256_set1_epi8(i8::MIN);
+                [
+                    _mm256_xor_si256(a, lift),
+                    _mm256_xor_si256(b, lift),
+                    _mm256_xor_si256(c, lift),
+                    _mm256_xor_si256(d, lift),
+                ]
+            }
+        }
+
+        #[inline(always)]
+        fn multiply_compressed(self, counts: &[i16; BLOCK], weights: &Self::Block) -> __m256i {
+            let (counts, _) = counts.as_chunks();
+            let mut sums = self.load(&counts[4]);
+            // SAFETY: `self` shows that there is AVX2.
+            unsafe {
+                for (counts, &weights) in counts.iter().zip(weights) {
+                    sums = _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, self.load(counts)));
+                }
+                _mm256_madd_epi16(sums, _mm256_set1_epi16(1))
+            }
+        }
+
+        #[inline(always)]
+        fn no_sums(self) -> __m256i {
+            self.load(&[0; 16])
+        }
 
         #[inline(always)]
         fn load(self, values: &[i16; 16]) -> __m256i {
@@ -142,9 +233,14 @@ mod avx2 {
         }
 
         #[inline(always)]
-        fn to_array(self, totals: __m256) -> [f32; 8] {
-            // SAFETY: both types are eight floats.
-            unsafe { std::mem::transmute(totals) }
+        fn total(self, totals: __m256) -> f32 {
+            // SAFETY: `self` shows that there is AVX2.
+            unsafe {
+                let four =
+                    _mm_add_ps(_mm256_castps256_ps128(totals), _mm256_extractf128_ps::<1>(totals));
+                let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+                _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+            }
         }
     }
 }

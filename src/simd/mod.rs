@@ -2,7 +2,7 @@
 
 mod lanes;
 
-pub use lanes::{Lanes, Portable, Task, with_best_lanes};
+pub use lanes::{BLOCK, Lanes, Task, compress, with_lanes};
 
 use crate::dtype::Element;
 

@@ -14,9 +14,9 @@ from tests.conftest import jitted_with_options
 from tests.support import assert_close, assert_equal, large, raises_each
 
 FLOATS = [jnp.float16, jnp.bfloat16, jnp.float32]
-TIERS = {"plain": 0, "mma.sync": 1, "best": 2}
-if jax.default_backend() == "cpu":
-    del TIERS["mma.sync"]
+TIERS = {"portable": 1, "fastest": 0}
+if jax.default_backend() == "gpu":
+    TIERS = {"plain": 1, "mma.sync": 2, "wgmma": 3}
 
 # Rows, outputs, width and group size: each kernel, with whole and with ragged tiles.
 SHAPES = [

@@ -17,6 +17,8 @@ pub trait Real:
     + AsPrimitive<f32>
     + AsPrimitive<f64>
 {
+    fn of(value: f64) -> Self;
+
     /// How many thresholds this is, rounded half to even.
     fn count(self, threshold: Self, limit: Self) -> Self;
 
@@ -27,6 +29,11 @@ pub trait Real:
 macro_rules! reals {
     ($($real:ty),+) => {$(
         impl Real for $real {
+            #[inline(always)]
+            fn of(value: f64) -> Self {
+                value as Self
+            }
+
             #[inline(always)]
             fn count(self, threshold: Self, limit: Self) -> Self {
                 // The limit only takes off what the threshold's own rounding has added.

@@ -6,6 +6,7 @@ mod delta;
 #[expect(clippy::module_inception, reason = "an op's files share its name")]
 mod encode;
 mod round;
+mod threshold;
 mod train;
 
 pub use count::Real;
@@ -13,3 +14,4 @@ pub use decode::Decode;
 pub use delta::Delta;
 pub use encode::Encode;
 pub use round::Round;
+pub use threshold::{Rule, team};

@@ -1,30 +1,24 @@
 //! Cuts rows into groups, gives each a threshold, and rounds its values to multiples of that.
 //!
-//! The threshold is the largest of `min(mean|x| / k, 1e4)`, `floor` and `max|x| / limit`, or NaN if
-//! a value is not finite. Dynamic spikes take whole rows; INT8 takes an infinite `k`. Empty counts ask
-//! for the thresholds alone.
+//! Dynamic spikes take whole rows; INT8 takes an infinite `k`.
 
-use std::{array, iter};
+use std::iter;
 
 use half::{bf16, f16};
 use num_traits::AsPrimitive;
 
-use super::Real;
+use super::{Real, Rule, team};
 use crate::cuda::{Gpu, Grid, Kernel, source};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure};
 use crate::simd::vectorized;
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
 
-const PACK: usize = 8;
-/// A thread holds as many packs as this has thresholds.
-const HELD_BYTES: usize = 16;
 /// Of a block that holds several groups.
 const THREADS: usize = 256;
 
 /// Values that make a CPU task worth handing to another thread.
 const TASK_VALUES: usize = 1 << 15;
-const LANES: usize = 16;
 
 const INPUTS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
 const COUNTS: [DType; 7] =
@@ -56,9 +50,7 @@ impl<'a, Memory> Arguments<'a, Memory> {
         ensure!(group <= width.max(1), "group must be at most the width {width}, got {group}");
         x.expect_dtype(&INPUTS)?;
         counts.expect_dtype(&COUNTS)?;
-        if counts.len() > 0 {
-            counts.expect_len(x.len())?;
-        }
+        counts.expect_len(x.len())?;
         thresholds.expect_dtype(&[real_type(x.dtype())])?;
         thresholds.expect_len(rows * width.div_ceil(group))?;
         for scalar in &scalars {
@@ -108,11 +100,8 @@ impl Op for Round {
             return Ok(());
         };
         let groups = thresholds.len();
-        let needed = group.div_ceil(PACK * HELD_BYTES / thresholds.dtype().size());
-        let (team, threads) = match needed {
-            ..=32 => (needed.next_power_of_two(), THREADS),
-            _ => [needed.next_multiple_of(32).min(1024); 2].into(),
-        };
+        let team = team(group, thresholds.dtype());
+        let threads = if team <= 32 { THREADS } else { team };
         let parameters = Parameters {
             x: x.pointer(),
             scalars: scalars.map(|scalar| scalar.pointer()),
@@ -134,10 +123,7 @@ impl Op for Round {
 }
 
 impl Arguments<'_, Host> {
-    fn run_from<X: Element + AsPrimitive<R>, R: Real>(self, pool: &Pool) -> Result<()>
-    where
-        f64: AsPrimitive<R>,
-    {
+    fn run_from<X: Element + AsPrimitive<R>, R: Real>(self, pool: &Pool) -> Result<()> {
         match self.counts.dtype() {
             DType::I8 => self.run::<X, i8, R>(pool),
             DType::I16 => self.run::<X, i16, R>(pool),
@@ -155,24 +141,23 @@ impl Arguments<'_, Host> {
     ) -> Result<()>
     where
         i32: AsPrimitive<C>,
-        f64: AsPrimitive<R>,
     {
         let (width, group) = (self.width, self.group);
         let [k, limit, floor] = self.scalars.map(|scalar| scalar.slice::<R>().map(|one| one[0]));
         let rule = Rule { k: k?, limit: limit?, floor: floor? };
         let (rows, groups) = (TASK_VALUES.div_ceil(width), width.div_ceil(group));
-        let mut counts = self.counts.into_slice::<C>()?.chunks_mut(rows * width);
-        let tasks = self.x.slice::<X>()?.chunks(rows * width);
-        let tasks = tasks.map(|x| (x, counts.next().unwrap_or_default()));
+        let tasks = iter::zip(
+            self.x.slice::<X>()?.chunks(rows * width),
+            self.counts.into_slice::<C>()?.chunks_mut(rows * width),
+        );
         let tasks = tasks.zip(self.thresholds.into_slice::<R>()?.chunks_mut(rows * groups));
         pool.for_each(tasks, |((x, counts), thresholds)| {
             let x = x.chunks(width).flat_map(|row| row.chunks(group));
-            let mut counts = counts.chunks_mut(width).flat_map(|row| row.chunks_mut(group));
-            for (x, threshold) in x.zip(thresholds) {
-                let counts = counts.next().unwrap_or_default();
+            let counts = counts.chunks_mut(width).flat_map(|row| row.chunks_mut(group));
+            for ((x, counts), threshold) in x.zip(counts).zip(thresholds) {
                 *threshold = vectorized(
                     #[inline(always)]
-                    || rule.round(x, counts),
+                    || round(&rule, x, counts),
                 );
             }
         });
@@ -180,62 +165,25 @@ impl Arguments<'_, Host> {
     }
 }
 
-struct Rule<R> {
-    k: R,
-    limit: R,
-    floor: R,
-}
-
-impl<R: Real> Rule<R>
-where
-    f64: AsPrimitive<R>,
-{
-    /// Returns the threshold.
-    #[inline(always)]
-    fn round<X: AsPrimitive<R>, C: Element>(&self, x: &[X], counts: &mut [C]) -> R
-    where
-        R: AsPrimitive<C>,
-        i32: AsPrimitive<C>,
-    {
-        let (sum, largest) = magnitudes::<X, R>(x);
-        let mean: R = (sum / x.len() as f64).as_();
-        let typical = if self.k.is_infinite() { R::zero() } else { (mean / self.k).min(1e4.as_()) };
-        let threshold = match mean.is_nan() || largest.is_infinite() {
-            true => R::nan(),
-            false => typical.max(self.floor).max(largest / self.limit),
-        };
-        if largest / threshold < 1e6.as_() {
-            for (count, value) in iter::zip(counts, x) {
-                *count = (value.as_() / threshold).nearest_small_integer().as_();
-            }
-            return threshold;
-        }
-        for (count, value) in iter::zip(counts, x) {
-            *count = value.as_().count(threshold, self.limit).as_();
-        }
-        threshold
-    }
-}
-
-/// The sum and the largest of magnitudes. NaN stays in the sum, and infinity in the largest.
+/// Returns the threshold.
 #[inline(always)]
-fn magnitudes<X: AsPrimitive<R>, R: Real>(x: &[X]) -> (f64, R) {
-    let larger = |a: R, b: R| if b > a { b } else { a };
-    let (mut sum, mut largest) = (0.0, [R::zero(); LANES]);
-    // Short stretches are summed in lanes, and those in f64, so that long rows do not drift.
-    for stretch in x.chunks(256 * LANES) {
-        let (blocks, rest) = stretch.as_chunks::<LANES>();
-        let mut sums = [R::zero(); LANES];
-        for block in blocks {
-            let sizes: [R; LANES] = array::from_fn(|i| block[i].as_().abs());
-            sums = array::from_fn(|i| sums[i] + sizes[i]);
-            largest = array::from_fn(|i| larger(largest[i], sizes[i]));
+fn round<X: AsPrimitive<R>, C: Element, R: Real + AsPrimitive<C>>(
+    rule: &Rule<R>,
+    x: &[X],
+    counts: &mut [C],
+) -> R
+where
+    i32: AsPrimitive<C>,
+{
+    let (threshold, largest) = rule.measure(x);
+    if largest / threshold < R::of(1e6) {
+        for (count, value) in iter::zip(counts, x) {
+            *count = (value.as_() / threshold).nearest_small_integer().as_();
         }
-        for value in rest {
-            sums[0] = sums[0] + value.as_().abs();
-            largest[0] = larger(largest[0], value.as_().abs());
+    } else {
+        for (count, value) in iter::zip(counts, x) {
+            *count = value.as_().count(threshold, rule.limit).as_();
         }
-        sum += sums.into_iter().map(AsPrimitive::<f64>::as_).sum::<f64>();
     }
-    (sum, largest.into_iter().fold(R::zero(), larger))
+    threshold
 }

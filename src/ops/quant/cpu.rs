@@ -6,22 +6,24 @@ use std::{iter, ops::Range};
 use half::{bf16, f16};
 use num_traits::AsPrimitive;
 
-use super::linear::{Arguments, Shape};
-use super::{floats, integers};
+use super::floats;
+use super::integers::{Product, TOO_LARGE, compress_section};
+use super::linear::{Arguments, SECTION, Shape};
 use crate::cuda::Tier;
 use crate::dtype::{DType, Element};
 use crate::error::Result;
-use crate::ops::encode::Real;
+use crate::ops::encode::{Real, Rule};
 use crate::simd::vectorized;
 use crate::xla::{Host, Output, Pool, Tile, tiles};
 
 /// The rows and outputs that a kernel takes at once.
 pub const ROWS: usize = 4;
 pub const OUTPUTS: usize = 48;
-pub type Totals<R> = [[R; OUTPUTS]; ROWS];
+type Totals<R> = [[R; OUTPUTS]];
 
 /// Products that make a task worth handing to another thread.
 const TASK_PRODUCTS: usize = 1 << 18;
+const TASK_VALUES: usize = 1 << 15;
 /// A task takes at least this many rows through its weights, which then stay in the cache.
 const TASK_ROWS: usize = 128;
 
@@ -63,9 +65,9 @@ pub fn run(arguments: Arguments<Host>, pool: &Pool) -> Result<()> {
     match arguments.input.dtype() {
         DType::I8 => {
             let (layer, counts) = (Layer::new(&arguments)?, arguments.input.slice::<i8>()?);
-            let is_portable = arguments.tier == Tier::Plain;
+            let is_portable = arguments.forced == Some(Tier::Plain);
             layer.fill(arguments.result, pool, &|rows, weights, totals| {
-                integers::multiply(layer.rows_of(counts, rows), weights, totals, is_portable);
+                Product { weights, totals, is_portable }.add(layer.rows_of(counts, rows));
             })
         }
         DType::I16 => run_counts::<i16>(arguments, pool),
@@ -84,11 +86,12 @@ fn run_floats<X: Element + AsPrimitive<R>, R: Real>(
 where
     i8: AsPrimitive<R>,
 {
-    let (layer, input) = (Layer::<R>::new(&arguments)?, arguments.input.slice::<X>()?);
+    let (mut layer, input) = (Layer::<R>::new(&arguments)?, arguments.input.slice::<X>()?);
+    layer.measure(input, arguments.k.slice()?, arguments.thresholds.into_slice()?, pool);
     layer.fill(arguments.result, pool, &|rows, weights, totals| {
         let read =
             |row, start, staged: &mut [R]| layer.read(input, rows.start + row, start, staged);
-        floats::multiply(&read, weights, &mut totals[..rows.len()]);
+        floats::multiply(&read, weights, totals);
     })
 }
 
@@ -99,13 +102,21 @@ fn run_counts<X: Element + AsPrimitive<f32>>(
     if !arguments.needs_narrowing() {
         return run_floats::<X, f32>(arguments, pool);
     }
-    let (layer, input) = (Layer::new(&arguments)?, arguments.input.slice::<X>()?);
-    let (counts, too_large) = (arguments.counts.into_slice()?, arguments.marks.into_slice()?);
-    layer.narrow(input, counts, too_large, pool);
-    let is_portable = arguments.tier == Tier::Plain;
+    let (mut layer, input) = (Layer::new(&arguments)?, arguments.input.slice::<X>()?);
+    layer.measure(input, arguments.k.slice()?, arguments.thresholds.into_slice()?, pool);
+    let (counts, marks) = (arguments.counts.into_slice()?, arguments.marks.into_slice()?);
+    layer.narrow(input, counts, marks, pool);
+    let sections = arguments.shape.width.div_ceil(SECTION);
+    let is_portable = arguments.forced == Some(Tier::Plain);
     layer.fill(arguments.result, pool, &|rows, weights, totals| {
-        integers::multiply(layer.rows_of(counts, rows.clone()), weights, totals, is_portable);
-        for (row, totals) in iter::zip(rows, totals).filter(|(row, _)| too_large[*row] != 0) {
+        let (counts, own) = (
+            layer.rows_of(counts, rows.clone()),
+            &marks[rows.start * sections..rows.end * sections],
+        );
+        Product { weights, totals, is_portable }.add_marked(counts, own);
+        for (row, totals) in
+            iter::zip(rows, totals).filter(|(row, _)| marks[row * sections] & TOO_LARGE != 0)
+        {
             let read = |_, start, staged: &mut [f32]| layer.read(input, row, start, staged);
             totals.fill(0.0);
             floats::multiply(&read, weights, std::slice::from_mut(totals));
@@ -118,15 +129,40 @@ impl<'a, R: Real> Layer<'a, R> {
         let (values, scales) = (arguments.values.slice()?, arguments.scales.slice()?);
         Ok(Self {
             weights: Weights { shape: arguments.shape, values, scales },
-            thresholds: arguments.thresholds.slice()?,
+            thresholds: &[],
             bias: arguments.bias.slice()?,
-            limit: R::from(arguments.limit).expect("floats hold any integer"),
+            limit: R::of(arguments.limit as f64),
         })
     }
 
     fn rows_of<'b, T>(&self, matrix: &'b [T], rows: Range<usize>) -> &'b [T] {
         let width = self.weights.shape.width;
         &matrix[rows.start * width..rows.end * width]
+    }
+
+    /// Finds each row's threshold, if there is a `k`.
+    fn measure<X: Element + AsPrimitive<R>>(
+        &mut self,
+        input: &[X],
+        k: &[R],
+        thresholds: &'a mut [R],
+        pool: &Pool,
+    ) {
+        let (&[k], width) = (k, self.weights.shape.width) else { return };
+        let (rule, rows) =
+            (Rule { k, limit: self.limit, floor: R::of(1e-5) }, TASK_VALUES.div_ceil(width));
+        pool.for_each(
+            iter::zip(input.chunks(rows * width), thresholds.chunks_mut(rows)),
+            |(input, thresholds)| {
+                for (row, threshold) in input.chunks(width).zip(thresholds) {
+                    (*threshold, _) = vectorized(
+                        #[inline(always)]
+                        || rule.measure(row),
+                    );
+                }
+            },
+        );
+        self.thresholds = thresholds;
     }
 
     /// Part of a row, rounded to counts if there are thresholds.
@@ -147,24 +183,33 @@ impl<'a, R: Real> Layer<'a, R> {
         &self,
         input: &[X],
         counts: &mut [i16],
-        too_large: &mut [i8],
+        marks: &mut [i8],
         pool: &Pool,
     ) {
-        let (width, largest) = (self.weights.shape.width, R::from(i16::MAX).expect("it fits"));
-        let rows = (TASK_PRODUCTS / 8).div_ceil(width);
-        let tasks = iter::zip(counts.chunks_mut(rows * width), too_large.chunks_mut(rows));
-        pool.for_each(tasks.enumerate(), |(task, (counts, too_large))| {
-            let mut staged = [R::zero(); 256];
-            for (i, (counts, too_large)) in counts.chunks_mut(width).zip(too_large).enumerate() {
-                let mut any = false;
-                for (piece, counts) in counts.chunks_mut(staged.len()).enumerate() {
-                    self.read(input, task * rows + i, piece * staged.len(), &mut staged);
-                    for (count, value) in iter::zip(counts, &staged) {
-                        any |= value.abs() > largest;
-                        *count = value.nearest_small_integer() as i16;
-                    }
+        let shape = self.weights.shape;
+        let (rows, sections) = (TASK_VALUES.div_ceil(shape.width), shape.width.div_ceil(SECTION));
+        let tasks =
+            iter::zip(counts.chunks_mut(rows * shape.width), marks.chunks_mut(rows * sections));
+        pool.for_each(tasks.enumerate(), |(task, (counts, marks))| {
+            let mut staged = [R::zero(); SECTION];
+            for (i, (counts, marks)) in
+                iter::zip(counts.chunks_mut(shape.width), marks.chunks_mut(sections)).enumerate()
+            {
+                let mut is_too_large = false;
+                for (section, counts) in counts.chunks_mut(SECTION).enumerate() {
+                    self.read(input, task * rows + i, section * SECTION, &mut staged);
+                    marks[section] = vectorized(
+                        #[inline(always)]
+                        || {
+                            for (count, value) in iter::zip(&mut *counts, &staged) {
+                                is_too_large |= value.abs() > R::of(i16::MAX.into());
+                                *count = value.nearest_small_integer() as i16;
+                            }
+                            compress_section(counts, shape)
+                        },
+                    );
                 }
-                *too_large = any.into();
+                marks[0] |= if is_too_large { TOO_LARGE } else { 0 };
             }
         });
     }
@@ -191,7 +236,11 @@ impl<'a, R: Real> Layer<'a, R> {
             for outputs in pieces(tile.columns(), OUTPUTS) {
                 for rows in pieces(tile.rows(), ROWS) {
                     let mut totals = [[R::zero(); OUTPUTS]; ROWS];
-                    multiply(rows.clone(), self.weights.part(outputs.clone()), &mut totals);
+                    multiply(
+                        rows.clone(),
+                        self.weights.part(outputs.clone()),
+                        &mut totals[..rows.len()],
+                    );
                     self.store(&totals, rows, outputs.clone(), &mut tile);
                 }
             }

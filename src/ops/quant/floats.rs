@@ -1,7 +1,7 @@
 //! Floats times INT8 weights on CPU. A piece of a row of weights is scaled on the stack, and used for
 //! a few rows.
 
-use std::{array, iter};
+use std::{array, hint::black_box, iter};
 
 use num_traits::AsPrimitive;
 
@@ -71,8 +71,12 @@ fn dot<R: Real>(a: &[R], b: &[R]) -> R {
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
     let mut sums = [R::zero(); LANES];
     for (a, b) in iter::zip(a, b) {
-        sums = array::from_fn(|i| sums[i] + a[i] * b[i]);
+        for i in 0..LANES {
+            sums[i] = sums[i] + a[i] * b[i];
+        }
     }
+    // Otherwise the compiler lays out the loop to suit what follows, and it runs five times slower.
+    let sums = black_box(sums);
     let eight: [R; 8] = array::from_fn(|i| (sums[i] + sums[i + 8]) + (sums[i + 16] + sums[i + 24]));
     let rest = iter::zip(a_rest, b_rest).map(|(&a, &b)| a * b);
     eight.into_iter().chain(rest).fold(R::zero(), |sum, term| sum + term)

@@ -1,15 +1,159 @@
-//! Counts times INT8 weights on CPU, summed exactly within a span and scaled once for it.
+//! Counts times INT8 weights on CPU, summed exactly within a group and scaled once for it.
 
-use std::{array, ops::Range};
+use std::{array, iter, ops::Range};
 
-use super::cpu::{OUTPUTS, Totals, Weights, pieces};
-use crate::simd::{Lanes, Portable, Task, with_best_lanes};
+use super::cpu::{OUTPUTS, Weights, pieces};
+use super::linear::{SECTION, Shape};
+use crate::simd::{BLOCK, Lanes, Task, compress, with_lanes};
 
 const STEP: usize = 16;
-/// Short enough that sums cannot overflow.
-const SPAN: usize = 128;
 /// Counts that stay in the first cache while the weights pass.
-const CACHED_COUNTS: usize = 8192;
+const PIECE: usize = 8192;
+
+/// A row has a mark for each section, with a bit for each block that is compressed.
+const MARKED_BLOCKS: usize = SECTION / BLOCK;
+/// In a row's first mark: it has a count beyond 16 bits.
+pub const TOO_LARGE: i8 = 1 << MARKED_BLOCKS;
+
+type Totals = [[f32; OUTPUTS]];
+
+fn blocks_have_one_scale(shape: Shape) -> bool {
+    shape.groups == 1 || shape.group.is_multiple_of(BLOCK)
+}
+
+/// Compresses what it can of a section, and returns its mark.
+#[inline(always)]
+pub fn compress_section(counts: &mut [i16], shape: Shape) -> i8 {
+    let mut mark = 0;
+    for (i, block) in counts.as_chunks_mut().0.iter_mut().enumerate() {
+        mark |= i8::from(blocks_have_one_scale(shape) && compress(block)) << i;
+    }
+    mark
+}
+
+/// Adds to the totals of one to four rows.
+pub struct Product<'a> {
+    pub weights: Weights<'a, f32>,
+    pub totals: &'a mut Totals,
+    pub is_portable: bool,
+}
+
+impl Product<'_> {
+    pub fn add<C: Count>(&mut self, counts: &[C]) {
+        for piece in
+            pieces(0..self.weights.shape.width, PIECE / self.totals.len().next_power_of_two())
+        {
+            self.add_spans(counts, 0..self.totals.len(), piece);
+        }
+    }
+
+    /// For counts that have been through `compress_section`.
+    pub fn add_marked(&mut self, counts: &[i16], marks: &[i8]) {
+        match self.totals.len() {
+            _ if !blocks_have_one_scale(self.weights.shape) => self.add(counts),
+            1 => self.add_blocks::<1>(counts, marks),
+            2 => self.add_blocks::<2>(counts, marks),
+            3 => self.add_blocks::<3>(counts, marks),
+            _ => self.add_blocks::<4>(counts, marks),
+        }
+    }
+
+    fn add_blocks<const R: usize>(&mut self, counts: &[i16], marks: &[i8]) {
+        const ZEROS: &[i16; BLOCK] = &[0; BLOCK];
+        let Shape { width, group, .. } = self.weights.shape;
+        let (rows, marks) = (rows::<_, R>(counts), rows::<_, R>(marks));
+        for piece in pieces(0..width / BLOCK, PIECE / BLOCK / R) {
+            let mut blocks = [Block { counts: [ZEROS; R], index: 0, group: 0 }; PIECE / BLOCK];
+            let mut used = 0;
+            for index in piece {
+                let is_compressed = marks
+                    .map(|marks| marks[index / MARKED_BLOCKS] >> (index % MARKED_BLOCKS) & 1 == 1);
+                let span = index * BLOCK..(index + 1) * BLOCK;
+                if !is_compressed.contains(&true) {
+                    self.add_spans(counts, 0..R, span);
+                    continue;
+                }
+                (blocks[used].index, blocks[used].group) = (index, span.start / group);
+                for row in 0..R {
+                    match is_compressed[row] {
+                        true => blocks[used].counts[row] = &rows[row].as_chunks().0[index],
+                        false => self.add_spans(counts, row..row + 1, span.clone()),
+                    }
+                }
+                used += 1;
+            }
+            let task =
+                Blocks { blocks: &blocks[..used], weights: self.weights, totals: self.totals };
+            with_lanes(task, self.is_portable);
+        }
+        if width % BLOCK > 0 {
+            self.add_spans(counts, 0..R, width / BLOCK * BLOCK..width);
+        }
+    }
+
+    fn add_spans<C: Count>(&mut self, counts: &[C], some: Range<usize>, part: Range<usize>) {
+        let (weights, width) = (self.weights, self.weights.shape.width);
+        let (counts, totals) =
+            (&counts[some.start * width..some.end * width], &mut self.totals[some]);
+        match totals.len() {
+            1 => with_lanes(
+                Spans::<C, 1> { counts: rows(counts), part, weights, totals },
+                self.is_portable,
+            ),
+            2 => with_lanes(
+                Spans::<C, 2> { counts: rows(counts), part, weights, totals },
+                self.is_portable,
+            ),
+            3 => with_lanes(
+                Spans::<C, 3> { counts: rows(counts), part, weights, totals },
+                self.is_portable,
+            ),
+            _ => with_lanes(
+                Spans::<C, 4> { counts: rows(counts), part, weights, totals },
+                self.is_portable,
+            ),
+        }
+    }
+}
+
+fn rows<T, const R: usize>(matrix: &[T]) -> [&[T]; R] {
+    let width = matrix.len() / R;
+    array::from_fn(|row| &matrix[row * width..][..width])
+}
+
+/// Compressed counts, or zeros for a row whose counts are not.
+#[derive(Clone, Copy)]
+struct Block<'a, const R: usize> {
+    counts: [&'a [i16; BLOCK]; R],
+    index: usize,
+    group: usize,
+}
+
+struct Blocks<'a, const R: usize> {
+    blocks: &'a [Block<'a, R>],
+    weights: Weights<'a, f32>,
+    totals: &'a mut Totals,
+}
+
+impl<const R: usize> Task for Blocks<'_, R> {
+    #[inline(always)]
+    fn run(self, lanes: impl Lanes) {
+        for output in 0..self.weights.shape.outputs {
+            let (values, scales) = self.weights.row(output);
+            let mut vectors = [lanes.zeros(); R];
+            for block in self.blocks {
+                let weights = lanes.load_block(&values.as_chunks().0[block.index]);
+                for (vector, counts) in iter::zip(&mut vectors, block.counts) {
+                    let sums = lanes.multiply_compressed(counts, &weights);
+                    *vector = lanes.add_scaled(*vector, sums, scales[block.group]);
+                }
+            }
+            for (totals, vector) in iter::zip(&mut *self.totals, vectors) {
+                totals[output] += lanes.total(vector);
+            }
+        }
+    }
+}
 
 pub trait Count: Copy + Into<i32> {
     fn load<L: Lanes>(lanes: L, counts: &[Self; STEP]) -> L::Shorts;
@@ -29,113 +173,64 @@ impl Count for i16 {
     }
 }
 
-/// Adds to the totals of each row of `counts`.
-pub fn multiply<C: Count>(
-    counts: &[C],
-    weights: Weights<f32>,
-    totals: &mut Totals<f32>,
-    is_portable: bool,
-) {
-    let product = Product { counts, weights, totals };
-    if is_portable { product.run(Portable) } else { with_best_lanes(product) }
-}
-
-struct Product<'a, C> {
-    counts: &'a [C],
+/// Any counts and groups. A span is within one group, and short enough that sums cannot overflow.
+struct Spans<'a, C, const R: usize> {
+    counts: [&'a [C]; R],
+    part: Range<usize>,
     weights: Weights<'a, f32>,
-    totals: &'a mut Totals<f32>,
+    totals: &'a mut Totals,
 }
 
-impl<C: Count> Task for Product<'_, C> {
-    #[inline(always)]
-    fn run(self, lanes: impl Lanes) {
-        match self.counts.len() / self.weights.shape.width {
-            1 => self.run_rows::<1>(lanes),
-            2 => self.run_rows::<2>(lanes),
-            3 => self.run_rows::<3>(lanes),
-            _ => self.run_rows::<4>(lanes),
-        }
-    }
-}
-
-impl<C: Count> Product<'_, C> {
-    #[inline(always)]
-    fn run_rows<const R: usize>(self, lanes: impl Lanes) {
-        let shape = self.weights.shape;
-        let rows: [_; R] = array::from_fn(|row| &self.counts[row * shape.width..][..shape.width]);
-        for piece in pieces(0..shape.width, (CACHED_COUNTS / R).next_multiple_of(SPAN)) {
-            for output in (0..shape.outputs).step_by(2) {
-                // An odd last output is done twice, and its twin's total is never used.
-                let pair = [output, (output + 1).min(shape.outputs - 1)];
-                let pair = [self.weights.row(pair[0]), self.weights.row(pair[1])];
-                let added = dots(lanes, rows, pair, piece.clone(), shape.group);
-                for (totals, added) in self.totals.iter_mut().zip(added) {
-                    totals[output] += added[0];
-                    totals[output + 1] += added[1];
-                }
-            }
-        }
-    }
-}
-
+// Outputs go in pairs. An odd last one is done twice, and its twin's total is never used.
 const _: () = assert!(OUTPUTS.is_multiple_of(2));
 
-/// The products of each row with two outputs' values and scales, over a piece of the width.
-#[inline(always)]
-fn dots<L: Lanes, C: Count, const R: usize>(
-    lanes: L,
-    rows: [&[C]; R],
-    pair: [(&[i8], &[f32]); 2],
-    piece: Range<usize>,
-    group: usize,
-) -> [[f32; 2]; R] {
-    let (mut totals, mut rests) = ([[lanes.zeros(); 2]; R], [[0.0; 2]; R]);
-    let (mut start, mut index) = (piece.start, piece.start / group);
-    while start < piece.end {
-        let scales = [pair[0].1[index], pair[1].1[index]];
-        let left = ((index + 1) * group).min(piece.end) - start;
-        let values = [pair[0].0, pair[1].0];
-        if left >= SPAN {
-            add_span::<L, C, R, { SPAN / STEP }>(lanes, rows, values, start, scales, &mut totals);
-            start += SPAN;
-        } else if left >= 2 * STEP {
-            add_span::<L, C, R, 2>(lanes, rows, values, start, scales, &mut totals);
-            start += 2 * STEP;
-        } else if left >= STEP {
-            add_span::<L, C, R, 1>(lanes, rows, values, start, scales, &mut totals);
-            start += STEP;
-        } else {
-            for i in 0..2 * R {
-                let term = |k: usize| rows[i / 2][k].into() * i32::from(values[i % 2][k]);
-                rests[i / 2][i % 2] +=
-                    (start..start + left).map(term).sum::<i32>() as f32 * scales[i % 2];
+impl<C: Count, const R: usize> Task for Spans<'_, C, R> {
+    #[inline(always)]
+    fn run(self, lanes: impl Lanes) {
+        let Shape { outputs, group, .. } = self.weights.shape;
+        let first_group = self.part.start / group;
+        for output in (0..outputs).step_by(2) {
+            let (first, second) =
+                (self.weights.row(output), self.weights.row((output + 1).min(outputs - 1)));
+            let (mut start, mut index) = (self.part.start, first_group);
+            let mut vectors = [[lanes.zeros(); 2]; R];
+            while start < self.part.end {
+                let (values, scales) = ([first.0, second.0], [first.1[index], second.1[index]]);
+                let end = ((index + 1) * group).min(self.part.end).min(start + BLOCK);
+                let rest = end - (end - start) % STEP;
+                let sums = multiply(lanes, self.counts, values, start..rest);
+                for i in 0..2 * R {
+                    vectors[i / 2][i % 2] =
+                        lanes.add_scaled(vectors[i / 2][i % 2], sums[i / 2][i % 2], scales[i % 2]);
+                }
+                for i in 0..if rest < end { 2 * R } else { 0 } {
+                    let pairs =
+                        iter::zip(&self.counts[i / 2][rest..end], &values[i % 2][rest..end]);
+                    let sum: i32 = pairs.map(|(&count, &w)| count.into() * i32::from(w)).sum();
+                    self.totals[i / 2][output + i % 2] += sum as f32 * scales[i % 2];
+                }
+                (start, index) = (end, index + usize::from(end == (index + 1) * group));
             }
-            start += left;
+            for i in 0..2 * R {
+                self.totals[i / 2][output + i % 2] += lanes.total(vectors[i / 2][i % 2]);
+            }
         }
-        index += usize::from(start == (index + 1) * group);
     }
-    for i in 0..2 * R {
-        let parts = lanes.to_array(totals[i / 2][i % 2]);
-        let four: [f32; 4] = array::from_fn(|i| parts[i] + parts[i + 4]);
-        rests[i / 2][i % 2] += (four[0] + four[2]) + (four[1] + four[3]);
-    }
-    rests
 }
 
+/// Over whole steps.
 #[inline(always)]
-fn add_span<L: Lanes, C: Count, const R: usize, const STEPS: usize>(
+fn multiply<L: Lanes, C: Count, const R: usize>(
     lanes: L,
-    rows: [&[C]; R],
+    counts: [&[C]; R],
     values: [&[i8]; 2],
-    start: usize,
-    scales: [f32; 2],
-    totals: &mut [[L::Totals; 2]; R],
-) {
-    let counts: [&[[C; STEP]; STEPS]; R] = array::from_fn(|row| steps(rows[row], start));
-    let values: [&[[i8; STEP]; STEPS]; 2] = [steps(values[0], start), steps(values[1], start)];
-    let zero = lanes.load(&[0; STEP]);
-    let mut sums = [[lanes.multiply(zero, zero); 2]; R];
-    for step in 0..STEPS {
+    span: Range<usize>,
+) -> [[L::Sums; 2]; R] {
+    let steps = span.len() / STEP;
+    let counts: [_; R] = array::from_fn(|row| &counts[row][span.start..].as_chunks().0[..steps]);
+    let values: [_; 2] = array::from_fn(|i| &values[i][span.start..].as_chunks().0[..steps]);
+    let mut sums = [[lanes.no_sums(); 2]; R];
+    for step in 0..steps {
         let weights = [lanes.widen(&values[0][step]), lanes.widen(&values[1][step])];
         for row in 0..R {
             let counts = C::load(lanes, &counts[row][step]);
@@ -144,13 +239,5 @@ fn add_span<L: Lanes, C: Count, const R: usize, const STEPS: usize>(
             }
         }
     }
-    for i in 0..2 * R {
-        totals[i / 2][i % 2] =
-            lanes.add_scaled(totals[i / 2][i % 2], sums[i / 2][i % 2], scales[i % 2]);
-    }
-}
-
-#[inline(always)]
-fn steps<T, const STEPS: usize>(row: &[T], start: usize) -> &[[T; STEP]; STEPS] {
-    row[start..start + STEPS * STEP].as_chunks().0.try_into().expect("it has that many steps")
+    sums
 }

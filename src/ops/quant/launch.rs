@@ -1,9 +1,10 @@
 //! Chooses and launches the CUDA kernels of the INT8 layer.
 
-use super::linear::{Arguments, INPUTS, SECTION, Shape};
-use crate::cuda::{Gpu, Grid, Kernel, Tier, TileMap, source};
+use super::linear::{Arguments, INPUTS, Shape};
+use crate::cuda::{Gpu, Grid, Kernel, Start, Tier, TileMap, source};
 use crate::dtype::DType::{self, BF16, F16, F32, F64, I8, I16, I32};
 use crate::error::Result;
+use crate::ops::encode::team;
 use crate::xla::{Device, DevicePointer};
 
 const BLOCK: usize = 128;
@@ -16,10 +17,9 @@ const PLAIN_OUTPUTS: usize = 32;
 const STREAM_OUTPUTS: usize = 32;
 /// How many the registers of a multiprocessor hold.
 const STREAM_WARPS: usize = 16;
-/// Above this, reading the weights again costs more than a tile's unused rows.
-const MOST_STREAM_ROWS: usize = 32;
 const AMPERE_SIDE: usize = 128;
 const HOPPER_GROUPS: usize = 3;
+const HOPPER_OUTPUTS: usize = 64 * HOPPER_GROUPS;
 const HOPPER_ROWS: usize = 128;
 const HOPPER_SLOTS: usize = 5;
 
@@ -31,11 +31,12 @@ const NARROWED: [DType; 5] = [I16, I32, F16, BF16, F32];
 #[repr(C)]
 struct Parameters {
     input: DevicePointer,
-    thresholds: DevicePointer,
+    k: DevicePointer,
     values: DevicePointer,
     scales: DevicePointer,
     bias: DevicePointer,
     result: DevicePointer,
+    thresholds: DevicePointer,
     low: DevicePointer,
     high: DevicePointer,
     marks: DevicePointer,
@@ -46,6 +47,7 @@ struct Parameters {
     group: u32,
     groups: u32,
     limit: u32,
+    team: u32,
     format: u32,
 }
 
@@ -67,6 +69,7 @@ impl Parameters {
         };
         Self {
             input,
+            k: arguments.k.pointer(),
             thresholds: arguments.thresholds.pointer(),
             values: arguments.values.pointer(),
             scales: arguments.scales.pointer(),
@@ -82,6 +85,7 @@ impl Parameters {
             group: group as u32,
             groups: groups as u32,
             limit: arguments.limit as u32,
+            team: team(width, arguments.scales.dtype()) as u32,
             format: match arguments.result.dtype() {
                 F16 => 1,
                 BF16 => 2,
@@ -91,9 +95,24 @@ impl Parameters {
     }
 }
 
+impl HopperParameters {
+    fn new(shape: Shape, linear: Parameters, gpu: &Gpu) -> Result<Self> {
+        let counts = |bytes| gpu.map_tiles(bytes, [shape.rows, shape.width], HOPPER_ROWS);
+        let values = gpu.map_tiles(linear.values, [shape.outputs, shape.width], HOPPER_OUTPUTS)?;
+        Ok(Self { maps: [values, counts(linear.low)?, counts(linear.high)?], linear })
+    }
+}
+
+fn with_real(input: DType) -> [DType; 2] {
+    [input, if input == F64 { F64 } else { F32 }]
+}
+
 fn plain(input: DType, rows: usize) -> Kernel {
-    let real = if input == F64 { F64 } else { F32 };
-    Kernel::new(source!("quant/plain.cu"), "plain", &[input, real]).with_sizes(&[rows])
+    Kernel::new(source!("quant/plain.cu"), "plain", &with_real(input)).with_sizes(&[rows])
+}
+
+fn find_thresholds(input: DType) -> Kernel {
+    Kernel::new(source!("quant/split.cu"), "find_thresholds", &with_real(input))
 }
 
 fn redo(input: DType) -> Kernel {
@@ -122,16 +141,26 @@ pub fn kernels() -> Vec<Kernel> {
     let narrowing = NARROWED.into_iter().flat_map(|input| [split(input), redo(input)]);
     let streams = SPANS.into_iter().flat_map(|span| [1, 2, 4].map(|count| stream(span, count)));
     let tiled = SPANS.into_iter().flat_map(|span| [ampere(span), hopper(span)]);
-    plains.chain(narrowing).chain(streams).chain(tiled).collect()
+    let thresholds = [F16, BF16, F32, F64].map(find_thresholds);
+    plains.chain(thresholds).chain(narrowing).chain(streams).chain(tiled).collect()
 }
 
+/// A kernel, and how to launch it.
+type Plan = (Kernel, Grid);
+
 pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
-    let (shape, parameters) = (arguments.shape, Parameters::new(arguments));
-    let (input, tier) = (arguments.input.dtype(), arguments.tier.min(gpu.tier()));
-    let has_counts = input == I8 || arguments.needs_narrowing();
+    let (shape, input, parameters) =
+        (arguments.shape, arguments.input.dtype(), Parameters::new(arguments));
+    let tier = arguments.forced.map_or(gpu.tier(), |forced| forced.min(gpu.tier()));
+    let each_row = Grid { blocks: shape.rows, threads: parameters.team.max(32), shared_bytes: 0 };
+    let is_split = arguments.needs_narrowing();
+
     // How many neighbouring counts always share a scale.
     let span = SPANS.into_iter().find(|span| shape.groups == 1 || shape.group % span == 0);
-    let Some(span) = span.filter(|_| has_counts && tier > Tier::Plain) else {
+    let Some(span) = span.filter(|_| (input == I8 || is_split) && tier > Tier::Plain) else {
+        if arguments.k.len() > 0 {
+            gpu.launch(find_thresholds(input), each_row, &parameters)?;
+        }
         let rows = if shape.rows == 1 { 1 } else { 8 };
         let blocks = shape.rows.div_ceil(rows) * shape.outputs.div_ceil(PLAIN_OUTPUTS);
         return gpu.launch(
@@ -141,56 +170,64 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
         );
     };
 
-    if arguments.needs_narrowing() {
-        let warps = shape.rows * shape.width.div_ceil(SECTION);
-        gpu.launch(split(input), Grid::covering(32 * warps, THREADS), &parameters)?;
+    if is_split {
+        gpu.launch(split(input), each_row, &parameters)?;
     }
-    if shape.width % 16 != 0 {
-        run_stream(shape, 32, &parameters, gpu)?;
-    } else if shape.rows <= MOST_STREAM_ROWS {
-        run_stream(shape, span, &parameters, gpu)?;
+    let start = if is_split { Start::Early } else { Start::InOrder };
+    if shape.width % 16 != 0 || !tiles_are_quicker(arguments, tier, gpu) {
+        let (kernel, grid) = plan_stream(shape, if shape.width % 16 == 0 { span } else { 32 }, gpu);
+        gpu.launch_with(start, kernel, grid, &parameters)?;
     } else if tier == Tier::Hopper {
-        run_hopper(shape, span, &parameters, gpu)?;
+        let (kernel, grid) = plan_hopper(shape, span, gpu);
+        gpu.launch_with(start, kernel, grid, &HopperParameters::new(shape, parameters, gpu)?)?;
     } else {
-        let blocks = shape.rows.div_ceil(AMPERE_SIDE) * shape.outputs.div_ceil(AMPERE_SIDE);
-        let shared_bytes = 6 * AMPERE_SIDE * BLOCK + TILE_ALIGNMENT;
-        gpu.launch(
-            ampere(span),
-            Grid { blocks, threads: THREADS as u32, shared_bytes },
-            &parameters,
-        )?;
+        let (kernel, grid) = plan_ampere(shape, span);
+        gpu.launch_with(start, kernel, grid, &parameters)?;
     }
-    if arguments.needs_narrowing() && arguments.limit > MOST_NARROW {
+    if is_split && arguments.limit > MOST_NARROW {
         let ranges = shape.rows.div_ceil(THREADS);
         let each =
-            shape.outputs.div_ceil(PLAIN_OUTPUTS).min((2 * gpu.multiprocessors()).div_ceil(ranges));
-        gpu.launch(redo(input), Grid::covering(ranges * each * THREADS, THREADS), &parameters)?;
+            shape.outputs.div_ceil(PLAIN_OUTPUTS).min(gpu.multiprocessors().div_ceil(ranges));
+        let grid = Grid::covering(ranges * each * THREADS, THREADS);
+        gpu.launch_with(Start::Early, redo(input), grid, &parameters)?;
     }
     Ok(())
 }
 
-fn run_stream(shape: Shape, span: usize, parameters: &Parameters, gpu: &Gpu) -> Result<()> {
+/// A block walks the whole width of its tile, so a few tiles leave most of the GPU idle.
+fn tiles_are_quicker(arguments: &Arguments<Device>, tier: Tier, gpu: &Gpu) -> bool {
+    let Shape { rows, outputs, .. } = arguments.shape;
+    if arguments.forced.is_some() {
+        return rows > 32;
+    }
+    let stream_blocks = rows.div_ceil(32) * outputs.div_ceil(STREAM_OUTPUTS);
+    rows > 16 && stream_blocks > gpu.multiprocessors() * if tier == Tier::Hopper { 3 } else { 6 }
+}
+
+fn plan_stream(shape: Shape, span: usize, gpu: &Gpu) -> Plan {
     let fragments = shape.rows.div_ceil(8).next_power_of_two().min(4);
     let blocks = shape.rows.div_ceil(8 * fragments) * shape.outputs.div_ceil(STREAM_OUTPUTS);
     // As many warps as can all run at once.
+    let room = if fragments > 2 { STREAM_WARPS * 3 / 4 } else { STREAM_WARPS };
     let most = if fragments > 2 { 8 } else { 16 }.min(shape.width.div_ceil(BLOCK));
-    let warps = (STREAM_WARPS / blocks.div_ceil(gpu.multiprocessors())).clamp(1, most);
+    let warps = (room / blocks.div_ceil(gpu.multiprocessors())).clamp(1, most);
     let shared_bytes = warps * STREAM_OUTPUTS * 8 * fragments * size_of::<f32>();
-    let grid = Grid { blocks, threads: 32 * warps as u32, shared_bytes };
-    gpu.launch(stream(span, fragments), grid, parameters)
+    (stream(span, fragments), Grid { blocks, threads: 32 * warps as u32, shared_bytes })
 }
 
-fn run_hopper(shape: Shape, span: usize, linear: &Parameters, gpu: &Gpu) -> Result<()> {
-    let outputs = 64 * HOPPER_GROUPS;
-    let counts = |bytes| gpu.map_tiles(bytes, [shape.rows, shape.width], HOPPER_ROWS);
-    let values = gpu.map_tiles(linear.values, [shape.outputs, shape.width], outputs)?;
-    let maps = [values, counts(linear.low)?, counts(linear.high)?];
-    let tiles = shape.rows.div_ceil(HOPPER_ROWS) * shape.outputs.div_ceil(outputs);
+fn plan_ampere(shape: Shape, span: usize) -> Plan {
+    let blocks = shape.rows.div_ceil(AMPERE_SIDE) * shape.outputs.div_ceil(AMPERE_SIDE);
+    let shared_bytes = 6 * AMPERE_SIDE * BLOCK + TILE_ALIGNMENT;
+    (ampere(span), Grid { blocks, threads: THREADS as u32, shared_bytes })
+}
+
+fn plan_hopper(shape: Shape, span: usize, gpu: &Gpu) -> Plan {
+    let tiles = shape.rows.div_ceil(HOPPER_ROWS) * shape.outputs.div_ceil(HOPPER_OUTPUTS);
     let grid = Grid {
         blocks: tiles.min(gpu.multiprocessors()),
         threads: 128 * (HOPPER_GROUPS as u32 + 1),
         // A slot also has two barriers.
-        shared_bytes: HOPPER_SLOTS * ((outputs + HOPPER_ROWS) * BLOCK + 16) + TILE_ALIGNMENT,
+        shared_bytes: HOPPER_SLOTS * ((HOPPER_OUTPUTS + HOPPER_ROWS) * BLOCK + 16) + TILE_ALIGNMENT,
     };
-    gpu.launch(hopper(span), grid, &HopperParameters { maps, linear: *linear })
+    (hopper(span), grid)
 }

@@ -1,7 +1,7 @@
 //! `input @ weights.T + bias`, where the weights are int8 values with a scale for each group.
 //!
-//! Given thresholds, a float input is first rounded to counts of them, and each row of the product
-//! is multiplied by its own. Thresholds and bias are left out by passing them empty.
+//! Given `k`, each row of a float input is first rounded to counts of its threshold, and its product
+//! is multiplied by that. `k` and the bias are left out by passing them empty.
 
 use super::{cpu, launch};
 use crate::cuda::{Gpu, Kernel, Tier};
@@ -33,14 +33,16 @@ pub struct Arguments<'a, Memory> {
     pub shape: Shape,
     /// On the size of a count.
     pub limit: usize,
-    /// The highest to use, so that one machine can test them all. On CPU, `Plain` is portable code.
-    pub tier: Tier,
+    /// So that one machine can test every path. On CPU, `Plain` is portable code.
+    pub forced: Option<Tier>,
     pub input: Input<'a, Memory>,
-    pub thresholds: Input<'a, Memory>,
+    pub k: Input<'a, Memory>,
     pub values: Input<'a, Memory>,
     pub scales: Input<'a, Memory>,
     pub bias: Input<'a, Memory>,
     pub result: Output<'a, Memory>,
+    /// Scratch, where there is a `k`.
+    pub thresholds: Output<'a, Memory>,
     /// Scratch, where the input `needs_narrowing`: two bytes for each count, and the marks.
     pub counts: Output<'a, Memory>,
     pub marks: Output<'a, Memory>,
@@ -50,12 +52,14 @@ impl<'a, Memory> Arguments<'a, Memory> {
     /// `None` if there are no results.
     fn new(call: Call<'a, Memory>) -> Result<Option<Self>> {
         let (group, limit) = (call.size("group", 1..=MOST_SIDE)?, call.size("limit", 1..=1 << 31)?);
-        let tier = [Tier::Plain, Tier::Ampere, Tier::Hopper][call.size("tier", 0..=2)?];
-        let ([input, thresholds, values, scales, bias], [result, counts, marks]) = call.buffers(
-            ["input", "thresholds", "values", "scales", "bias"],
-            ["result", "counts", "marks"],
-            0,
-        )?;
+        let tiers = [None, Some(Tier::Plain), Some(Tier::Ampere), Some(Tier::Hopper)];
+        let forced = tiers[call.size("tier", 0..=3)?];
+        let ([input, k, values, scales, bias], [result, thresholds, counts, marks]) = call
+            .buffers(
+                ["input", "k", "values", "scales", "bias"],
+                ["result", "thresholds", "counts", "marks"],
+                0,
+            )?;
         let ((rows, width), (outputs, given)) = (input.vectors()?, values.vectors()?);
         ensure!(given == width && width > 0, "input and values must share a width above 0");
         ensure!(rows <= MOST_ROWS && outputs.max(width) <= MOST_SIDE, "the layer is too large");
@@ -63,22 +67,25 @@ impl<'a, Memory> Arguments<'a, Memory> {
 
         let (real, results): (_, &[_]) =
             if input.dtype() == F64 { (F64, &[F64]) } else { (F32, &[F16, BF16, F32]) };
-        input.expect_dtype(if thresholds.len() > 0 { &[F16, BF16, F32, F64] } else { &INPUTS })?;
+        input.expect_dtype(if k.len() > 0 { &[F16, BF16, F32, F64] } else { &INPUTS })?;
         values.expect_dtype(&[I8])?;
         scales.expect_dtype(&[real])?;
         scales.expect_len(outputs * shape.groups)?;
-        for (optional, len) in [(&thresholds, rows), (&bias, outputs)] {
+        for (optional, len) in [(&k, 1), (&bias, outputs)] {
             optional.expect_dtype(&[real])?;
             optional.expect_len(if optional.len() > 0 { len } else { 0 })?;
         }
+        thresholds.expect_dtype(&[real])?;
+        thresholds.expect_len(k.len() * rows)?;
         result.expect_dtype(results)?;
         result.expect_len(rows * outputs)?;
 
         let arguments = Self {
             shape,
             limit,
-            tier,
+            forced,
             input,
+            k,
             thresholds,
             values,
             scales,
@@ -100,7 +107,7 @@ impl<'a, Memory> Arguments<'a, Memory> {
         match self.input.dtype() {
             I8 | F64 => false,
             I16 | I32 => true,
-            _ => self.thresholds.len() > 0,
+            _ => self.k.len() > 0,
         }
     }
 }
