@@ -57,7 +57,7 @@ def _corner(x: jax.Array) -> np.ndarray:
 
 def _trial(draw: Draw, op: Any, rows: int, _unroll: int) -> Trial:
     is_cpu = jax.default_backend() == "cpu"
-    steps, turns = (MATRICES, 1) if is_cpu else (32, 20) if rows <= 256 else (8, 10)
+    steps, turns = (MATRICES, 1) if is_cpu else (64, 30) if rows <= 64 else (8, 10)
     keys, draw = jax.random.split(jax.random.key(0), steps), jax.jit(draw, static_argnums=1)
     inputs = [(draw(key, rows), *_weights()[i % MATRICES]) for i, key in enumerate(keys)]
 
@@ -74,8 +74,6 @@ def _trial(draw: Draw, op: Any, rows: int, _unroll: int) -> Trial:
         return {"exact": x.astype(w.dtype) @ w.T}
 
     def dequantized(x: jax.Array, Q: jo.QuantizedInt8, w: jax.Array) -> dict[str, jax.Array]:
-        # Tying the weights to the input keeps XLA from dequantizing once for several steps.
-        x, Q = jax.lax.optimization_barrier((x, Q))
         return matmul(x, Q, Q.dequantize(w.dtype))
 
     def check(result: dict[str, jax.Array]) -> None:
@@ -84,7 +82,10 @@ def _trial(draw: Draw, op: Any, rows: int, _unroll: int) -> Trial:
         check_close(_corner(y), expected, 1e-3 if is_cpu else 8e-3)
 
     routes = [(OURS, "", ours), ("dense", "matmul", matmul), ("dense", "dequantize", dequantized)]
-    contenders = [Contender(*names, partial(in_loop, f, inputs, turns)) for *names, f in routes]
+    contenders = [
+        Contender(library, route, partial(in_loop, function, inputs, turns))
+        for library, route, function in routes
+    ]
     return Trial(steps * turns, contenders, check)
 
 

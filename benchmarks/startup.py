@@ -37,5 +37,5 @@ def measure(libraries: Iterable[str] | None) -> list[Timing]:
         if (libraries is None or library in libraries) and find_spec(library.replace("-", "_")):
             command = [sys.executable, "-c", _PROGRAM.format(product=product)]
             microseconds = round(1e6 * float(subprocess.check_output(command).split()[-1]), 0)
-            timings.append(Timing(NAME, library, "s @ W", *3 * [microseconds]))
+            timings.append(Timing(NAME, library, "s @ W", microseconds, microseconds, microseconds))
     return timings

@@ -244,9 +244,11 @@ def plot(histograms: dict[str, np.ndarray], title: str, path: Path) -> None:
     bins = max(np.flatnonzero(histogram)[-1] for histogram in histograms.values()) + 1
     figure = Figure(figsize=(10, 4.5), layout="constrained")
     axes = figure.subplots()
+    sharing_an_input: dict[tuple[float, ...], list[str]] = {}
     for name, histogram in histograms.items():
-        shares = np.where(histogram > 0, histogram / histogram.sum(), np.nan)
-        axes.semilogy(shares[:bins], "o-", label=name)
+        sharing_an_input.setdefault(tuple(histogram[:bins] / histogram.sum()), []).append(name)
+    for shares, names in sharing_an_input.items():
+        axes.semilogy([share or np.nan for share in shares], "o-", label=", ".join(names))
     axes.set_xticks(range(bins), [f"{2**bits - 1:,}" for bits in range(bins)])
     axes.set(xlabel="size of a count, up to", ylabel="share of the inputs", title=title)
     axes.legend(title="layer")

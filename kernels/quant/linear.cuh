@@ -8,7 +8,7 @@
 #include "overlap.cuh"
 #include "pack.cuh"
 
-// These two are also in src/ops/quant/launch.rs.
+// These two are also in src/ops/quant/plans.rs.
 constexpr int kBlock = 128;
 constexpr int kSection = 4 * kBlock;
 
@@ -17,7 +17,7 @@ constexpr u32 kTooLarge = 1 << kSection / kBlock;
 
 enum class Format : u32 { kReal, kF16, kBf16 };
 
-// `Parameters` in src/ops/quant/launch.rs.
+// `Parameters` in src/ops/quant/parameters.rs.
 template <class Real>
 struct Linear {
   const void* input;   // [rows, width]

@@ -32,4 +32,11 @@ __device__ inline void start_copy(u32 chunk, const void* source, bool exists) {
                : "memory");
 }
 
+__device__ inline void start_copy(f32* shared, const f32* source) {
+  asm volatile(
+      "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(u32(__cvta_generic_to_shared(shared))),
+      "l"(source)
+      : "memory");
+}
+
 __device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -36,28 +36,45 @@ struct Barrier {
   }
 };
 
+// For the L2 cache. What is read only once should leave first.
+enum Eviction { kEvictNormally, kEvictFirst };
+
 // Starts copying a tile. What lies outside the matrix arrives as zeros.
-__device__ inline void start_copy(u32 tile, const TileMap& map, u32 row, u32 byte, Barrier done) {
+__device__ inline void start_copy(u32 tile, const TileMap& map, u32 row, u32 byte, Barrier done,
+                                  Eviction eviction = kEvictNormally) {
+  u64 policy;
+  if (eviction == kEvictFirst) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3}], [%4];" ::"r"(tile),
-      "l"(&map), "r"(byte), "r"(row), "r"(done.address)
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(tile),
+      "l"(&map), "r"(byte), "r"(row), "r"(done.address), "l"(policy)
       : "memory");
 }
 
-// A place in a ring of slots that one thread fills and several warps use. All go round in order.
-template <int Slots, int SlotBytes>
-struct Ring {
-  // Without the shuffle, the compiler works the start out again at every use.
-  u32 start = __shfl_sync(kAllLanes, start_of_tiles(), 0), slot = 0, lap = 0;
+// The shuffle tells the compiler that a warp agrees, so that it uses the warp's own registers.
+__device__ inline u32 warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
 
-  __device__ u32 address() const { return start + slot * SlotBytes; }
-  __device__ Barrier filled() const { return {start + Slots * SlotBytes + 16 * slot}; }
+// A place in a ring of slots that one thread fills and several warps use. All go round in order.
+// Two barriers for each slot follow the last.
+struct Ring {
+  u32 slots, slot_bytes, start, slot = 0, lap = 0;
+
+  // Without the shuffle, the compiler works the start out again at every use.
+  __device__ Ring(u32 slots, u32 slot_bytes)
+      : slots(slots), slot_bytes(slot_bytes), start(__shfl_sync(kAllLanes, start_of_tiles(), 0)) {}
+
+  __device__ u32 address() const { return start + slot * slot_bytes; }
+  __device__ u32 end() const { return start + slots * (slot_bytes + 16); }
+  __device__ Barrier filled() const { return {start + slots * slot_bytes + 16 * slot}; }
   __device__ Barrier freed() const { return {filled().address + 8}; }
 
   // For the whole block, before any use.
   __device__ void set_up(u32 warps) const {
-    if (threadIdx.x < Slots) {
+    if (threadIdx.x < slots) {
       Ring ring = *this;
       ring.slot = threadIdx.x;
       ring.filled().expect(1), ring.freed().expect(warps);
@@ -85,7 +102,7 @@ struct Ring {
 
   __device__ Ring advance() {
     const Ring current = *this;
-    if (++slot == Slots) slot = 0, lap ^= 1;
+    if (++slot == slots) slot = 0, lap ^= 1;
     return current;
   }
 };
@@ -101,40 +118,59 @@ __device__ inline void claim_registers() {
 }
 
 // The address; 1,024 bytes from one eight rows to the next; the 128-byte swizzle.
-__device__ inline u64 describe_tile(u32 address) {
-  return address >> 4 | u64(kTileAlignment >> 4) << 32 | 1ull << 62;
+__device__ inline u64 describe_tile(u32 address, int offset) {
+  return (address >> 4) + (offset >> 4) | u64(kTileAlignment >> 4) << 32 | 1ull << 62;
+}
+
+// Keeps the compiler from moving any use of the sums across this point.
+template <int Fragments>
+__device__ inline void pin(i32 (&sums)[Fragments][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * Fragments; ++i) asm volatile("" : "+r"(sums[i / 4][i % 4])::"memory");
 }
 
 #define FRAGMENT(i) "+r"(sums[i][0]), "+r"(sums[i][1]), "+r"(sums[i][2]), "+r"(sums[i][3])
 #define FRAGMENTS(i) FRAGMENT(i), FRAGMENT(i + 1), FRAGMENT(i + 2), FRAGMENT(i + 3)
-#define SUMS FRAGMENTS(0), FRAGMENTS(4), FRAGMENTS(8), FRAGMENTS(12)
 
-// Starts to multiply 64 rows at `a` by 128 rows at `b`, over `Bytes` of each. Each warp gets 16
-// rows of `a`, as the sums of 16 `warp_multiply`s.
-template <int Bytes>
-__device__ inline void start_multiply(i32 (&sums)[16][4], u32 a, u32 b, bool add) {
-  asm volatile("wgmma.fence.sync.aligned;" : SUMS::"memory");
+__device__ inline void start_step(i32 (&sums)[4][4], u64 a, u64 b, u32 add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.u32 add, %18, 0; "
+      "wgmma.mma_async.sync.aligned.m64n32k32.s32.s8.s8 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, add; }"
+      : FRAGMENTS(0)
+      : "l"(a), "l"(b), "r"(add));
+}
+
+__device__ inline void start_step(i32 (&sums)[16][4], u64 a, u64 b, u32 add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.u32 add, %66, 0; "
+      "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "
+      "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, "
+      "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, "
+      "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, %64, %65, add; }"
+      : FRAGMENTS(0), FRAGMENTS(4), FRAGMENTS(8), FRAGMENTS(12)
+      : "l"(a), "l"(b), "r"(add));
+}
+
+#undef FRAGMENTS
+#undef FRAGMENT
+
+// Starts to multiply 64 rows at `a` by eight rows a fragment at `b`, over `Bytes` of each. Each
+// warp gets 16 rows of `a`, laid out as by `warp_multiply`.
+template <int Bytes, int Fragments>
+__device__ inline void start_multiply(i32 (&sums)[Fragments][4], u32 a, u32 b, bool add) {
+  pin(sums);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int at = 0; at < Bytes; at += 32) {
-    asm volatile(
-        "{ .reg .pred add; setp.ne.u32 add, %66, 0; "
-        "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
-        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "
-        "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, "
-        "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, "
-        "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, %64, %65, add; "
-        "}"
-        : SUMS
-        : "l"(describe_tile(a) + at / 16), "l"(describe_tile(b) + at / 16),
-          "r"(u32(add || at > 0)));
+    start_step(sums, describe_tile(a, at), describe_tile(b, at), add || at > 0);
   }
   asm volatile("wgmma.commit_group.sync.aligned;");
 }
 
-__device__ inline void finish_multiply(i32 (&sums)[16][4]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS::"memory");
+template <int Fragments>
+__device__ inline void finish_multiply(i32 (&sums)[Fragments][4]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin(sums);
 }
-
-#undef SUMS
-#undef FRAGMENTS
-#undef FRAGMENT

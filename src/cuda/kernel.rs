@@ -31,6 +31,7 @@ pub(super) const HEADERS: &[Source] = &[
     source!("encode/packed.cuh"),
     source!("encode/threshold.cuh"),
     source!("encode/train.cuh"),
+    source!("quant/hopper.cuh"),
     source!("quant/linear.cuh"),
     source!("sparse/csr.cuh"),
     source!("sparse/events.cuh"),

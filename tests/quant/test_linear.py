@@ -11,6 +11,7 @@ import jax_ops as jo
 from jax_ops._encode import round
 from jax_ops._quant import functions, linear
 from tests.conftest import jitted_with_options
+from tests.quant.reference import assert_product, dense, rounded
 from tests.support import assert_close, assert_equal, large, raises_each
 
 FLOATS = [jnp.float16, jnp.bfloat16, jnp.float32]
@@ -36,6 +37,8 @@ SHAPES = [
     (260, 130, 704, 64),
     (70, 67, 608, 96),
     (2200, 1600, 144, None),
+    (2, 19_001, 1040, 128),
+    (13, 40_000, 96, 32),
 ]
 
 
@@ -58,30 +61,12 @@ def weights(rng, shape, group_size=128, scales=None):
     return jo.QuantizedInt8(rng.integers(-128, 128, shape, np.int8), scales, group_size)
 
 
-def dense(Q):
-    return np.asarray(Q.values) * np.float64(Q.scales)[..., np.arange(Q.shape[-1]) // Q.group_size]
-
-
 def with_outliers(rng, x, sizes):
     """Leaves most blocks of 128 values without one."""
     x = x.copy()
     for size in sizes:
         x.flat[rng.integers(x.size)] = size
     return x
-
-
-def assert_product(got, a, Q, rounding=0.0, bias=0):
-    """To f32's accuracy for the size of the terms, and then the result's own rounding."""
-    a, w = np.asarray(a).astype(np.float64), np.swapaxes(dense(Q), -1, -2)
-    expected = a @ w + bias
-    assert got.shape == expected.shape
-    allowed = 2e-6 * (abs(a) @ abs(w) + abs(bias)) + rounding * abs(expected)
-    np.testing.assert_array_less(abs(np.asarray(got).astype(np.float64) - expected), allowed + 1e-7)
-
-
-def rounded(x, k=3.0, **options):
-    counts, threshold = jo.dynamic_spikes(x, k, **options)
-    return np.float64(counts) * np.float64(threshold)
 
 
 @pytest.mark.parametrize(("rows", "outputs", "width", "group_size"), SHAPES)
@@ -101,6 +86,14 @@ def test_layer(rng, path, rows, outputs, width, group_size):
     y = jo.spike_linear(x, Q, bias)
     assert y.dtype == dtype
     assert_product(y, rounded(x), Q, float(jnp.finfo(dtype).eps) / 2, bias)
+
+
+@pytest.mark.parametrize("rows", [1, 16, 20, 200])
+def test_the_path_chosen_for_a_large_layer_inside_a_scan(rng, rows):
+    Q = weights(rng, (26_000, 640))
+    xs = with_outliers(rng, rng.normal(size=(3, rows, 640)), [80, 500, 1e4]).astype(np.float32)
+    ys = jax.lax.map(lambda x: jo.spike_linear(x, Q, k=100.0), xs)
+    assert_product(ys, rounded(xs, 100.0), Q)
 
 
 @pytest.mark.parametrize("rows", [12, 300])

@@ -5,5 +5,7 @@ mod floats;
 mod integers;
 mod launch;
 mod linear;
+mod parameters;
+mod plans;
 
 pub use linear::Linear;

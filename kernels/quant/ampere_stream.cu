@@ -7,7 +7,7 @@
 #include "quant/linear.cuh"
 #include "tensor/ampere.cuh"
 
-constexpr int kHalves = 2;  // of 16 outputs; also in src/ops/quant/launch.rs
+constexpr int kHalves = 2;  // of 16 outputs; also in src/ops/quant/plans.rs
 
 // A lane's quarter of a block of one row. Spans of 32 serve any width; others need whole chunks.
 template <int Span>
@@ -73,18 +73,17 @@ __device__ inline void multiply(i32 (&sums)[kHalves][Fragments][4], const Weight
 
 // `Span` counts share a scale, and a fragment is eight rows.
 template <int Span, int Fragments>
-__global__ void __launch_bounds__(Fragments > 2 ? 256 : 512) stream(const Linear<f32> p) {
+__global__ void __launch_bounds__(Fragments > 2 ? 256 : 512) ampere_stream(const Linear<f32> p) {
   const Tile<16 * kHalves, 8 * Fragments> tile(p, blockIdx.x);
   const u32 lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   const u32 output = tile.output + lane / 4, row = tile.row + lane / 4;
   using Bytes = Quarter<Span>;
-
-  Weights<Span> weights(p, output, warp * kBlock);
   wait_for_counts();
 
   f32 totals[kHalves][Fragments][4] = {};
 #pragma unroll 1
   for (u32 start = warp * kBlock; start < p.width; start += warps * kBlock) {
+    const Weights<Span> weights(p, output, start);
     Bytes low[Fragments];
 #pragma unroll
     for (int i = 0; i < Fragments; ++i)
@@ -112,7 +111,6 @@ __global__ void __launch_bounds__(Fragments > 2 ? 256 : 512) stream(const Linear
         add_scaled(totals[half], sums[half], scales[0], scales[1]);
       }
     }
-    weights = {p, output, start + warps * kBlock};
   }
 
   constexpr int kParts = kHalves * Fragments;

@@ -3,7 +3,7 @@
 #include "quant/linear.cuh"
 #include "tensor/ampere.cuh"
 
-// These two are also in src/ops/quant/launch.rs.
+// These two are also in src/ops/quant/plans.rs.
 constexpr int kSide = 128;
 constexpr int kThreads = 256;
 
@@ -53,7 +53,7 @@ __device__ inline void multiply(i32 (&sums)[2][8][4], u32 weights, u32 counts, i
 
 // `Span` counts share a scale.
 template <int Span>
-__global__ void __launch_bounds__(kThreads, 1) ampere(const Linear<f32> p) {
+__global__ void __launch_bounds__(kThreads, 1) ampere_tiles(const Linear<f32> p) {
   const Corner tile(p, blockIdx.x);
   const u32 warp = threadIdx.x / kWarp, own_output = warp % 4 * 32, own_row = warp / 4 * 64;
   const u32 output = tile.output + own_output + threadIdx.x % kWarp / 4, stages = start_of_tiles();

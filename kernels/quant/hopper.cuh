@@ -1,0 +1,13 @@
+// What the two Hopper kernels of the layer share. Each warp has 16 outputs of a tile.
+#pragma once
+
+#include "quant/linear.cuh"
+#include "tensor/hopper.cuh"
+
+// `HopperParameters` in src/ops/quant/parameters.rs.
+struct Hopper {
+  TileMap values, low, high;
+  Linear<f32> linear;
+  u32 tile_outputs;  // these two are constants in hopper_tiles
+  u32 slots;
+};

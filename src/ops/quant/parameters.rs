@@ -1,0 +1,94 @@
+//! What the CUDA kernels of the INT8 layer are given.
+
+use super::linear::{Arguments, Shape};
+use super::plans::Ring;
+use crate::cuda::{Gpu, TileMap};
+use crate::dtype::DType::{BF16, F16};
+use crate::error::Result;
+use crate::ops::encode::team;
+use crate::xla::{Device, DevicePointer};
+
+/// `Linear` in `kernels/quant/linear.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Parameters {
+    input: DevicePointer,
+    k: DevicePointer,
+    values: DevicePointer,
+    scales: DevicePointer,
+    bias: DevicePointer,
+    result: DevicePointer,
+    thresholds: DevicePointer,
+    low: DevicePointer,
+    high: DevicePointer,
+    marks: DevicePointer,
+    rows: u32,
+    marked_rows: u32,
+    outputs: u32,
+    width: u32,
+    group: u32,
+    groups: u32,
+    limit: u32,
+    pub team: u32,
+    format: u32,
+}
+
+/// `Hopper` in `kernels/quant/hopper.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct HopperParameters {
+    maps: [TileMap; 3],
+    linear: Parameters,
+    tile_outputs: u32,
+    slots: u32,
+}
+
+impl Parameters {
+    pub fn new(arguments: &Arguments<Device>) -> Self {
+        let Shape { rows, outputs, width, group, groups } = arguments.shape;
+        let (input, counts) = (arguments.input.pointer(), arguments.counts.pointer());
+        let (low, high) = match arguments.needs_narrowing() {
+            true => (counts, counts.plus(rows * width)),
+            false => (input, input),
+        };
+        Self {
+            input,
+            k: arguments.k.pointer(),
+            thresholds: arguments.thresholds.pointer(),
+            values: arguments.values.pointer(),
+            scales: arguments.scales.pointer(),
+            bias: arguments.bias.pointer(),
+            result: arguments.result.pointer(),
+            low,
+            high,
+            marks: arguments.marks.pointer(),
+            rows: rows as u32,
+            marked_rows: rows.next_multiple_of(4) as u32,
+            outputs: outputs as u32,
+            width: width as u32,
+            group: group as u32,
+            groups: groups as u32,
+            limit: arguments.limit as u32,
+            team: team(width, arguments.scales.dtype()) as u32,
+            format: match arguments.result.dtype() {
+                F16 => 1,
+                BF16 => 2,
+                _ => 0,
+            },
+        }
+    }
+}
+
+impl HopperParameters {
+    pub fn new(linear: Parameters, ring: Ring, gpu: &Gpu) -> Result<Self> {
+        let map = |matrix, rows: u32, tile| {
+            gpu.map_tiles(matrix, [rows as usize, linear.width as usize], tile)
+        };
+        let maps = [
+            map(linear.values, linear.outputs, ring.outputs)?,
+            map(linear.low, linear.rows, ring.rows)?,
+            map(linear.high, linear.rows, ring.rows)?,
+        ];
+        Ok(Self { maps, linear, tile_outputs: ring.outputs as u32, slots: ring.slots as u32 })
+    }
+}

@@ -1,0 +1,133 @@
+//! The tensor-core kernels of the INT8 layer: which is quickest for a shape, and its grid.
+
+use super::linear::Shape;
+use crate::cuda::{Grid, Kernel, Tier, source};
+
+const BLOCK: usize = 128;
+const TILE_ALIGNMENT: usize = 1024;
+/// How many neighbouring counts may share a scale.
+const SPANS: [usize; 3] = [128, 64, 32];
+
+const STREAM_OUTPUTS: usize = 32;
+const AMPERE_SIDE: usize = 128;
+const HOPPER_STREAM_ROWS: usize = 16;
+const HOPPER_TILES: Ring = Ring { outputs: 192, rows: 128, slots: 5 };
+/// More in flight than this only makes `split` wait longer for its own reads.
+const HOPPER_STREAM_BYTES: usize = 128 << 10;
+const MOST_SCALE_BYTES: usize = 64 << 10;
+const BARRIER_BYTES: usize = 16;
+
+/// The tiles that Hopper's copy engine fetches, and how many it has room for.
+#[derive(Clone, Copy)]
+pub struct Ring {
+    pub outputs: usize,
+    pub rows: usize,
+    pub slots: usize,
+}
+
+pub struct Plan {
+    pub kernel: Kernel,
+    pub grid: Grid,
+    pub ring: Option<Ring>,
+}
+
+macro_rules! kernel {
+    ($tier:ident, $file:literal, $name:literal, $sizes:expr) => {
+        Kernel::new(source!($file), $name, &[]).with_sizes(&$sizes).needing(Tier::$tier)
+    };
+}
+
+/// `None` if only plain code can do it. A forced tier uses its own kernels whatever their speed.
+pub fn choose(shape: Shape, tier: Tier, is_forced: bool, processors: usize) -> Option<Plan> {
+    let span =
+        SPANS.into_iter().find(|&span| shape.groups == 1 || shape.group.is_multiple_of(span))?;
+    // The other kernels give a whole tile to one multiprocessor, so they need many outputs.
+    let stream_blocks = shape.rows.div_ceil(32) * shape.outputs.div_ceil(STREAM_OUTPUTS);
+    let is_large =
+        is_forced || stream_blocks > processors * if tier == Tier::Hopper { 3 } else { 6 };
+    let has_many_rows = shape.rows > if is_forced { 32 } else { 16 };
+    let scales_fit = share(shape, processors) * shape.groups * size_of::<f32>() <= MOST_SCALE_BYTES;
+    Some(match tier {
+        Tier::Plain => return None,
+        _ if !shape.width.is_multiple_of(16) => ampere_stream(shape, 32, processors),
+        Tier::Ampere if is_large && has_many_rows => ampere_tiles(shape, span),
+        Tier::Hopper if is_large && has_many_rows => hopper_tiles(shape, span, processors),
+        Tier::Hopper if is_large && shape.rows <= HOPPER_STREAM_ROWS && scales_fit => {
+            hopper_stream(shape, span, processors)
+        }
+        _ => ampere_stream(shape, span, processors),
+    })
+}
+
+pub fn kernels() -> impl Iterator<Item = Kernel> {
+    let shape = |rows| Shape { rows, outputs: 1, width: 1, group: 1, groups: 1 };
+    SPANS.into_iter().flat_map(move |span| {
+        let streams = [8, 16, 32].map(|rows| ampere_stream(shape(rows), span, 1));
+        let others = [
+            ampere_tiles(shape(1), span),
+            hopper_stream(shape(1), span, 1),
+            hopper_tiles(shape(1), span, 1),
+        ];
+        streams.into_iter().chain(others).map(|plan| plan.kernel)
+    })
+}
+
+fn ampere_stream(shape: Shape, span: usize, processors: usize) -> Plan {
+    let fragments = shape.rows.div_ceil(8).next_power_of_two().min(4);
+    let blocks = shape.rows.div_ceil(8 * fragments) * shape.outputs.div_ceil(STREAM_OUTPUTS);
+    // As many warps as can all run at once, which their registers decide.
+    let room = if fragments > 2 { 8 } else { 16 };
+    let warps = (room / blocks.div_ceil(processors)).clamp(1, shape.width.div_ceil(BLOCK));
+    let shared_bytes = warps * STREAM_OUTPUTS * 8 * fragments * size_of::<f32>();
+    Plan {
+        kernel: kernel!(Ampere, "quant/ampere_stream.cu", "ampere_stream", [span, fragments]),
+        grid: Grid { blocks, threads: 32 * warps as u32, shared_bytes },
+        ring: None,
+    }
+}
+
+fn ampere_tiles(shape: Shape, span: usize) -> Plan {
+    let blocks = shape.rows.div_ceil(AMPERE_SIDE) * shape.outputs.div_ceil(AMPERE_SIDE);
+    Plan {
+        kernel: kernel!(Ampere, "quant/ampere_tiles.cu", "ampere_tiles", [span]),
+        grid: Grid { blocks, threads: 256, shared_bytes: 6 * AMPERE_SIDE * BLOCK + TILE_ALIGNMENT },
+        ring: None,
+    }
+}
+
+/// Outputs for each block, so that blocks come in even waves. The copy engine takes up to 256.
+fn share(shape: Shape, processors: usize) -> usize {
+    let waves = shape.outputs.div_ceil(256 * processors);
+    shape.outputs.div_ceil(waves * processors).next_multiple_of(16)
+}
+
+fn hopper_stream(shape: Shape, span: usize, processors: usize) -> Plan {
+    let outputs = share(shape, processors);
+    let slot_bytes = (outputs + 2 * HOPPER_STREAM_ROWS) * BLOCK + BARRIER_BYTES;
+    // Scales follow the slots, and a warp group reads 64 outputs even where the last has fewer.
+    let scale_bytes = outputs * shape.groups * size_of::<f32>();
+    let beside = TILE_ALIGNMENT + scale_bytes.max((outputs.next_multiple_of(64) - outputs) * BLOCK);
+    let slots = (HOPPER_STREAM_BYTES / slot_bytes).min(shape.width.div_ceil(BLOCK));
+    Plan {
+        kernel: kernel!(Hopper, "quant/hopper_stream.cu", "hopper_stream", [span]),
+        grid: Grid {
+            blocks: shape.outputs.div_ceil(outputs),
+            threads: 128 * outputs.div_ceil(64) as u32 + 32,
+            shared_bytes: slots * slot_bytes + beside,
+        },
+        ring: Some(Ring { outputs, rows: shape.rows, slots }),
+    }
+}
+
+fn hopper_tiles(shape: Shape, span: usize, processors: usize) -> Plan {
+    let Ring { outputs, rows, slots } = HOPPER_TILES;
+    Plan {
+        kernel: kernel!(Hopper, "quant/hopper_tiles.cu", "hopper_tiles", [span]),
+        grid: Grid {
+            blocks: processors.min(shape.rows.div_ceil(rows) * shape.outputs.div_ceil(outputs)),
+            threads: 128 * (outputs as u32 / 64 + 1),
+            shared_bytes: slots * ((outputs + rows) * BLOCK + BARRIER_BYTES) + TILE_ALIGNMENT,
+        },
+        ring: Some(HOPPER_TILES),
+    }
+}
