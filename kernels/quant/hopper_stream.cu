@@ -16,8 +16,8 @@ __device__ inline void fetch(const Hopper& maps, Ring ring) {
   Ring behind = ring;
   for (u32 block = 0, counted = 0; block < blocks;) {
     const Ring slot = ring.reserve((maps.tile_outputs + 2 * maps.linear.rows) * kBlock);
-    start_copy(slot.address() + 2 * kCountBytes, maps.values, output, block * kBlock, slot.filled(),
-               kEvictFirst);
+    start_last_copy(slot.address() + 2 * kCountBytes, maps.values, output, block * kBlock,
+                    slot.filled());
     if (++block < ahead) continue;
     if (block == ahead) wait_for_counts();
     for (; counted < block; ++counted, behind.advance()) {

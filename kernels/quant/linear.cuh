@@ -80,16 +80,13 @@ __device__ inline void shift_by_a_byte(i32 (&sums)[Fragments][4]) {
   for (int i = 0; i < 4 * Fragments; ++i) sums[i / 4][i % 4] *= 256;
 }
 
-// The scales are those of a fragment's upper and lower row. The sums are converted where they are,
-// since with few registers to spare each conversion would wait for the last.
+// The scales are those of a fragment's upper and lower row.
 template <int Fragments>
-__device__ inline void add_scaled(f32 (&totals)[Fragments][4], i32 (&sums)[Fragments][4], f32 upper,
-                                  f32 lower) {
+__device__ inline void add_scaled(f32 (&totals)[Fragments][4], const i32 (&sums)[Fragments][4],
+                                  f32 upper, f32 lower) {
 #pragma unroll
   for (int i = 0; i < 4 * Fragments; ++i) {
-    i32& sum = sums[i / 4][i % 4];
-    sum = __float_as_int(f32(sum));
-    totals[i / 4][i % 4] += __int_as_float(sum) * (i % 4 < 2 ? upper : lower);
+    totals[i / 4][i % 4] += f32(sums[i / 4][i % 4]) * (i % 4 < 2 ? upper : lower);
   }
 }
 

@@ -36,22 +36,23 @@ struct Barrier {
   }
 };
 
-// For the L2 cache. What is read only once should leave first.
-enum Eviction { kEvictNormally, kEvictFirst };
-
 // Starts copying a tile. What lies outside the matrix arrives as zeros.
-__device__ inline void start_copy(u32 tile, const TileMap& map, u32 row, u32 byte, Barrier done,
-                                  Eviction eviction = kEvictNormally) {
-  u64 policy;
-  if (eviction == kEvictFirst) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
+__device__ inline void start_copy(u32 tile, const TileMap& map, u32 row, u32 byte, Barrier done) {
   asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3}], [%4];" ::"r"(tile),
+      "l"(&map), "r"(byte), "r"(row), "r"(done.address)
+      : "memory");
+}
+
+// The same for a tile that is read only once, and so should leave the L2 cache first.
+__device__ inline void start_last_copy(u32 tile, const TileMap& map, u32 row, u32 byte,
+                                       Barrier done) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; "
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(tile),
-      "l"(&map), "r"(byte), "r"(row), "r"(done.address), "l"(policy)
+      "[%0], [%1, {%2, %3}], [%4], policy; }" ::"r"(tile),
+      "l"(&map), "r"(byte), "r"(row), "r"(done.address)
       : "memory");
 }
 

@@ -242,6 +242,13 @@ def scratch_bytes(function, rows, outputs, width, dtype):
 )
 def test_scratch_is_within_activations_and_output(op, dtype, rows, sides):
     scratch, allowed = scratch_bytes(op, rows, *sides, dtype)
+    if (
+        op is jo.int8_matmul
+        and dtype == jnp.bfloat16
+        and rows > 1
+        and jax.default_backend() == "gpu"
+    ):
+        allowed += 32 << 20  # Many rows of floats go through cuBLAS, which has a fixed workspace.
     assert scratch <= allowed
 
 
