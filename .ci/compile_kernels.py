@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from jax_ops import _native, _nvrtc
 
-CAPABILITIES = 80, 90, 120
+CAPABILITIES = 75, 80, 90, 120
 
 major = int(sys.argv[1])
 _native.set_nvrtc_candidates(list(_nvrtc.places(major)))

@@ -16,7 +16,6 @@ import jax_ops as jo
 from benchmarks.harness import OURS, Case, Contender, Trial, check_close, in_calls, in_loop
 
 WIDTH, GROUP, STEPS = 3584, 128, 8
-TURNS = 10
 CHECKED_ROWS = 16
 
 # Takes `numpy` or `jax.numpy` first, so that one formula is both the peer and the reference.
@@ -72,10 +71,12 @@ def _trial(draw: Callable[[jax.Array], Any], op: Any, formula: Formula, _unroll:
     moved = jax.tree.leaves([example, jax.eval_shape(partial(formula, jnp), example)])
     size = sum(x.size * x.dtype.itemsize for x in moved)
     count = 4 if jax.default_backend() == "cpu" or op is None else 32 if size < 1e8 else 8
+    # Starting a loop on a GPU takes most of a millisecond.
+    turns = 10 if count == 4 else 100
     inputs = [(draw(key),) for key in keys[:count]]
     expected = jax.tree.leaves(formula(np, _last_rows(inputs[-1][0])))
     # XLA makes a copy only if it is returned.
-    prepare = partial(in_calls if op is None else in_loop, inputs=inputs, turns=TURNS)
+    prepare = partial(in_calls if op is None else in_loop, inputs=inputs, turns=turns)
 
     def check(result: Any) -> None:
         for got, exact in zip(jax.tree.leaves(_last_rows(result)), expected, strict=True):
@@ -85,7 +86,7 @@ def _trial(draw: Callable[[jax.Array], Any], op: Any, formula: Formula, _unroll:
     contenders = [Contender("dense", "plain JAX", partial(prepare, partial(formula, jnp)))]
     if op is not None:
         contenders.insert(0, Contender(OURS, "", partial(prepare, op)))
-    return Trial(len(inputs) * TURNS, contenders, check, size)
+    return Trial(len(inputs) * turns, contenders, check, size)
 
 
 def _floats(rows: int, key: jax.Array) -> jax.Array:

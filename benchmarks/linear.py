@@ -57,7 +57,10 @@ def _corner(x: jax.Array) -> np.ndarray:
 
 def _trial(draw: Draw, op: Any, rows: int, _unroll: int) -> Trial:
     is_cpu = jax.default_backend() == "cpu"
-    steps, turns = (MATRICES, 1) if is_cpu else (64, 30) if rows <= 64 else (8, 10)
+    # A GPU's clock follows its power draw with a lag, so a run lasts long enough to set its own.
+    steps, turns = (
+        (MATRICES, 1) if is_cpu else (64, 30) if rows <= 64 else (8, min(2**18 // rows, 256))
+    )
     keys, draw = jax.random.split(jax.random.key(0), steps), jax.jit(draw, static_argnums=1)
     inputs = [(draw(key, rows), *_weights()[i % MATRICES]) for i, key in enumerate(keys)]
 

@@ -70,7 +70,7 @@ def _product_native(
 def product_reference(
     a: jax.Array, values: jax.Array, scales: jax.Array, *, group: int, tier: int
 ) -> jax.Array:
-    return panels.product(_as_rows(a), values, scales, group).reshape(*a.shape[:-1], -1)
+    return panels.product(_as_rows(a), values, scales, group).reshape(*a.shape[:-1], len(values))
 
 
 def _product_jvp(

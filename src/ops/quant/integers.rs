@@ -193,7 +193,7 @@ impl<C: Count, const R: usize> Task for Spans<'_, C, R> {
             let (first, second) =
                 (self.weights.row(output), self.weights.row((output + 1).min(outputs - 1)));
             let (mut start, mut index) = (self.part.start, first_group);
-            let mut vectors = [[lanes.zeros(); 2]; R];
+            let (mut vectors, mut rests) = ([[lanes.zeros(); 2]; R], [[0.0; 2]; R]);
             while start < self.part.end {
                 let (values, scales) = ([first.0, second.0], [first.1[index], second.1[index]]);
                 let end = ((index + 1) * group).min(self.part.end).min(start + BLOCK);
@@ -207,12 +207,13 @@ impl<C: Count, const R: usize> Task for Spans<'_, C, R> {
                     let pairs =
                         iter::zip(&self.counts[i / 2][rest..end], &values[i % 2][rest..end]);
                     let sum: i32 = pairs.map(|(&count, &w)| count.into() * i32::from(w)).sum();
-                    self.totals[i / 2][output + i % 2] += sum as f32 * scales[i % 2];
+                    rests[i / 2][i % 2] += sum as f32 * scales[i % 2];
                 }
                 (start, index) = (end, index + usize::from(end == (index + 1) * group));
             }
             for i in 0..2 * R {
-                self.totals[i / 2][output + i % 2] += lanes.total(vectors[i / 2][i % 2]);
+                self.totals[i / 2][output + i % 2] +=
+                    lanes.total(vectors[i / 2][i % 2]) + rests[i / 2][i % 2];
             }
         }
     }
