@@ -2,33 +2,7 @@
 
 use std::array;
 
-pub const BLOCK: usize = 128;
-
-/// Rewrites a block of counts for `multiply_compressed` if they are small enough, as nearly all are.
-///
-/// AVX2 multiplies bytes at twice the rate of shorts, but one side must be unsigned, pairs of
-/// products saturate, and sums have 16 bits. So weights are lifted by 128, and a lane's sum starts
-/// at minus what that adds. It may wrap on the way to a true sum that fits.
-#[inline(always)]
-pub fn compress(counts: &mut [i16; BLOCK]) -> bool {
-    let (mut sizes, mut sums, mut largest) = ([0; 16], [0; 16], 0);
-    for step in counts.as_chunks::<2>().0.as_chunks::<16>().0 {
-        for (lane, pair) in step.iter().enumerate() {
-            let (a, b) = (i32::from(pair[0]), i32::from(pair[1]));
-            largest = largest.max(a.abs() + b.abs());
-            sizes[lane] += a.abs() + b.abs();
-            sums[lane] += a + b;
-        }
-    }
-    let is_small = largest < 128 && sizes.iter().all(|&size| size < 256);
-    if is_small {
-        for i in 0..BLOCK / 2 {
-            counts[i] = i16::from_ne_bytes([counts[2 * i] as u8, counts[2 * i + 1] as u8]);
-        }
-        counts[BLOCK / 2..][..16].copy_from_slice(&sums.map(|sum| (-128 * sum) as i16));
-    }
-    is_small
-}
+use super::BLOCK;
 
 /// A value of such a type shows that the processor can run its methods.
 pub trait Lanes: Copy {

@@ -1,8 +1,10 @@
 //! Processor-level helpers for the CPU kernels, each with a portable path.
 
+mod compress;
 mod lanes;
 
-pub use lanes::{BLOCK, Lanes, Task, compress, with_lanes};
+pub use compress::{BLOCK, compress, set_aside};
+pub use lanes::{Lanes, Task, with_lanes};
 
 use crate::dtype::Element;
 
@@ -35,18 +37,26 @@ pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
+/// The lowest bit of each byte, which a product moves into the top byte.
+#[inline(always)]
+pub fn gather_bits(bytes: [u8; 8]) -> u8 {
+    ((u64::from_le_bytes(bytes) & 0x0101_0101_0101_0101).wrapping_mul(0x0102_0408_1020_4080) >> 56)
+        as u8
+}
+
 /// One bit for each of up to 64 values, set where it is not zero.
 #[inline(always)]
-pub fn nonzero_mask<T: Element>(values: &[T]) -> u64 {
-    // Written so that the comparisons vectorise; the product then gathers eight flags into a byte.
+fn nonzero_mask<T: Element>(values: &[T]) -> u64 {
+    // Written so that the comparisons vectorise.
     let mut flags = [0u8; 64];
     for (flag, value) in flags.iter_mut().zip(values) {
         *flag = u8::from(*value != T::default());
     }
     let (words, _) = flags.as_chunks::<8>();
-    words.iter().enumerate().fold(0, |mask, (i, word)| {
-        mask | (u64::from_le_bytes(*word).wrapping_mul(0x0102_0408_1020_4080) >> 56) << (8 * i)
-    })
+    words
+        .iter()
+        .enumerate()
+        .fold(0, |mask, (i, word)| mask | u64::from(gather_bits(*word)) << (8 * i))
 }
 
 /// Calls `visit` with the position of each value that is not zero, in order. NaN is not zero.

@@ -107,6 +107,19 @@ def test_counts_at_the_edges_of_one_two_and_four_bytes(rng, path, rows):
         assert_equal(jo.int8_matmul(counts, Q), counts)
 
 
+@pytest.mark.parametrize("weight", [-128, 127])
+def test_counts_at_the_bounds_of_16_bit_sums(path, weight):
+    # On CPU, two neighbours in every 32 counts share a 16-bit sum, and a few may be set aside.
+    lane = np.array([0, 1, 32, 33, 64, 65, 96, 97])
+    patterns = [[64, 63], [64, 64], [65, 64], [127, 0, 127, 0, 1], [127, 0, 127, 0, 2]]
+    patterns += [[100] * 8, *([300] * n for n in range(1, 8))]
+    counts = np.zeros((2 * len(patterns), 128), np.int32)
+    for row, pattern in enumerate(patterns):
+        counts[2 * row : 2 * row + 2, lane[: len(pattern)]] = np.outer([1, -1], pattern)
+    Q = jo.QuantizedInt8(np.full((3, 128), weight, np.int8), np.ones((3, 1)))
+    assert_equal(jo.int8_matmul(counts, Q), counts @ dense(Q).T)
+
+
 @pytest.mark.parametrize("rows", [2, 40])
 @pytest.mark.parametrize("count", [-128, 32_639, -32_768, 2**31 - 1])
 @pytest.mark.parametrize("path", TIERS, indirect=True)

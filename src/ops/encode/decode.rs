@@ -1,18 +1,30 @@
 //! Spike trains to counts, by Horner's rule. Counts beyond int32 saturate.
 
-use std::iter;
+use std::{iter, ops::Range};
 
 use super::train::{TASK_COUNTS, Train};
 use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::simd::vectorized;
-use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
+use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool, tiles};
 
 const UNIT: usize = 8;
 
 /// Counts that stay in the first cache while a CPU thread takes them through all the steps.
 const BLOCK: usize = 4096;
+/// As many as 16 bits can sum.
+const STEPS_AT_ONCE: usize = 15;
+
+/// The bits of every byte, lowest first.
+static BITS: [[u8; 8]; 256] = {
+    let (mut bits, mut i) = ([[0; 8]; 256], 0);
+    while i < 256 * 8 {
+        bits[i / 8][i % 8] = ((i / 8) >> (i % 8) & 1) as u8;
+        i += 1;
+    }
+    bits
+};
 
 pub struct Decode;
 
@@ -56,6 +68,7 @@ impl Op for Decode {
             return Ok(());
         };
         let counts = counts.into_slice()?;
+        let shift = u32::from(!train.is_unary);
         if train.words == 0 {
             let spikes = spikes.slice::<i8>()?;
             for_each_block(
@@ -63,8 +76,10 @@ impl Op for Decode {
                 counts,
                 pool,
                 #[inline(always)]
-                |step, _, start, counts| {
-                    append(&train, step, &spikes[step * train.width + start..], counts);
+                |step, _, start, sums| {
+                    for (sum, &spike) in iter::zip(sums, &spikes[step * train.width + start..]) {
+                        *sum = (*sum << shift).wrapping_add(spike.into());
+                    }
                 },
             );
             return Ok(());
@@ -76,25 +91,21 @@ impl Op for Decode {
             counts,
             pool,
             #[inline(always)]
-            |step, row, start, counts| {
-                let line = |plane| {
-                    &words[((step * train.planes() + plane) * train.rows + row) * train.words..]
-                        [..train.words]
-                };
-                let (positive, negative) = (line(0), train.is_signed.then(|| line(1)));
-                let mut spikes = [[[0; 8]; 4]; BLOCK / 32];
-                for (first, spikes) in
-                    iter::zip((start..start + counts.len()).step_by(32), &mut spikes)
-                {
-                    let (up, down) =
-                        (bits_from(positive, first), negative.map_or(0, |n| bits_from(n, first)));
-                    for (byte, spikes) in spikes.iter_mut().enumerate() {
-                        let bytes = to_bytes((up & !down) >> (8 * byte))
-                            | (to_bytes((down & !up) >> (8 * byte)) * 0xff);
-                        *spikes = bytes.to_le_bytes().map(|spike| spike as i8);
+            |step, row, start, sums| {
+                let mut bits = [[[0; 8]; 4]; BLOCK / 32];
+                for plane in 0..train.planes() {
+                    let line = ((step * train.planes() + plane) * train.rows + row) * train.words;
+                    for (bits, word) in
+                        iter::zip(&mut bits, &words[line + start / 32..][..sums.len() / 32])
+                    {
+                        *bits = word.to_le_bytes().map(|byte| BITS[usize::from(byte)]);
+                    }
+                    let pairs = iter::zip(&mut *sums, bits.as_flattened().as_flattened());
+                    match plane {
+                        0 => pairs.for_each(|(sum, &bit)| *sum = (*sum << shift) + i16::from(bit)),
+                        _ => pairs.for_each(|(sum, &bit)| *sum -= i16::from(bit)),
                     }
                 }
-                append(&train, step, spikes.as_flattened().as_flattened(), counts);
             },
         );
         Ok(())
@@ -113,57 +124,53 @@ impl Op for Decode {
     }
 }
 
-/// Clears each block of counts, and calls `add_step` for every step in turn: with the step, the row,
-/// the block's start in the row, and the block.
+/// Calls `add_step` for every step of each block of counts: with the step, the row, the block's start
+/// in the row, and the sums of the last few steps, padded to whole words.
 fn for_each_block(
     train: &Train,
     counts: &mut [i32],
     pool: &Pool,
-    add_step: impl Fn(usize, usize, usize, &mut [i32]) + Sync,
+    add_step: impl Fn(usize, usize, usize, &mut [i16]) + Sync,
 ) {
-    let size = TASK_COUNTS.div_ceil(train.steps as usize).next_multiple_of(BLOCK);
-    pool.for_each_piece(counts, train.width, size, |row, start, counts| {
-        vectorized(
-            #[inline(always)]
-            || {
-                for (start, block) in iter::zip((start..).step_by(BLOCK), counts.chunks_mut(BLOCK))
-                {
-                    block.fill(0);
-                    for step in 0..train.steps as usize {
-                        add_step(step, row, start, block);
-                    }
+    let steps = train.steps as usize;
+    let size = TASK_COUNTS.div_ceil(steps).next_multiple_of(BLOCK);
+    pool.for_each(tiles(counts, train.width, [size.div_ceil(train.width), size]), |mut tile| {
+        let mut sums = [0; BLOCK];
+        for row in tile.rows() {
+            let starts = tile.columns().step_by(BLOCK);
+            for (start, counts) in starts.zip(tile.row(row).chunks_mut(BLOCK)) {
+                let sums = &mut sums[..counts.len().next_multiple_of(32)];
+                for first in (0..steps).step_by(STEPS_AT_ONCE) {
+                    let some = first..steps.min(first + STEPS_AT_ONCE);
+                    vectorized(
+                        #[inline(always)]
+                        || {
+                            sums.fill(0);
+                            for step in some.clone() {
+                                add_step(step, row, start, sums);
+                                if train.is_twos_complement && step == 0 {
+                                    sums.iter_mut().for_each(|sum| *sum = -*sum);
+                                }
+                            }
+                            append(train, some, sums, counts);
+                        },
+                    );
                 }
-            },
-        );
+            }
+        }
     });
 }
 
-/// Takes counts one step further, as far as both slices go.
+/// Takes counts some steps further.
 #[inline(always)]
-fn append(train: &Train, step: usize, spikes: &[i8], counts: &mut [i32]) {
-    let pairs = iter::zip(counts, spikes).map(|(count, &spike)| (count, i32::from(spike)));
-    if train.is_twos_complement && step == 0 {
-        pairs.for_each(|(count, spike)| *count = -spike);
-    } else if train.is_unary || step < 31 {
-        let shift = u32::from(!train.is_unary);
-        pairs.for_each(|(count, spike)| *count = (*count << shift).wrapping_add(spike));
+fn append(train: &Train, steps: Range<usize>, sums: &[i16], counts: &mut [i32]) {
+    let (pairs, shift) = (iter::zip(counts, sums), if train.is_unary { 0 } else { steps.len() });
+    if steps.start == 0 {
+        pairs.for_each(|(count, &sum)| *count = sum.into());
     } else {
-        // Doubling first could saturate on the way to a count that fits.
-        pairs
-            .for_each(|(count, spike)| *count = count.saturating_add(spike).saturating_add(*count));
+        pairs.for_each(|(count, &sum)| {
+            let wide = (i64::from(*count) << shift) + i64::from(sum);
+            *count = wide.clamp(i32::MIN.into(), i32::MAX.into()) as i32;
+        });
     }
-}
-
-/// The 32 bits from bit `first` on, with zeros past the end.
-#[inline(always)]
-fn bits_from(words: &[u32], first: usize) -> u32 {
-    let word = |i| u64::from(words.get(i).copied().unwrap_or(0));
-    ((word(first / 32) | word(first / 32 + 1) << 32) >> (first % 32)) as u32
-}
-
-/// Spreads the lowest eight bits, one to a byte.
-#[inline(always)]
-fn to_bytes(bits: u32) -> u64 {
-    let each_in_place = (u64::from(bits as u8) * 0x0101_0101_0101_0101) & 0x8040_2010_0804_0201;
-    (each_in_place + 0x7f7f_7f7f_7f7f_7f7f) >> 7 & 0x0101_0101_0101_0101
 }

@@ -6,7 +6,7 @@ use super::train::{TASK_COUNTS, Train};
 use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure};
-use crate::simd::{nonzero_mask, vectorized};
+use crate::simd::{gather_bits, vectorized};
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
 
 const UNIT: usize = 16;
@@ -109,13 +109,20 @@ impl Arguments<'_, Host> {
                         let mut spikes = [[0; 32]; 16];
                         fill_step(&train, range, step, counts, spikes.as_flattened_mut());
                         iter::zip(words, &spikes)
-                            .for_each(|(word, spikes)| *word = nonzero_mask(spikes) as u32);
+                            .for_each(|(word, spikes)| *word = to_word(spikes));
                     }
                 },
             );
         });
         Ok(())
     }
+}
+
+#[inline(always)]
+fn to_word(spikes: &[i8; 32]) -> u32 {
+    let bytes =
+        spikes.as_chunks::<8>().0.iter().map(|eight| gather_bits(eight.map(|spike| spike as u8)));
+    bytes.enumerate().fold(0, |word, (i, byte)| word | u32::from(byte) << (8 * i))
 }
 
 /// Writes the spikes of one step, as far as both slices go.

@@ -4,7 +4,7 @@ use std::{array, iter, ops::Range};
 
 use super::cpu::{OUTPUTS, Weights, pieces};
 use super::linear::{SECTION, Shape};
-use crate::simd::{BLOCK, Lanes, Task, compress, with_lanes};
+use crate::simd::{BLOCK, Lanes, Task, compress, set_aside, with_lanes};
 
 const STEP: usize = 16;
 /// Counts that stay in the first cache while the weights pass.
@@ -85,9 +85,21 @@ impl Product<'_> {
             let task =
                 Blocks { blocks: &blocks[..used], weights: self.weights, totals: self.totals };
             with_lanes(task, self.is_portable);
+            blocks[..used].iter().for_each(|block| self.add_set_aside(block));
         }
         if width % BLOCK > 0 {
             self.add_spans(counts, 0..R, width / BLOCK * BLOCK..width);
+        }
+    }
+
+    fn add_set_aside<const R: usize>(&mut self, block: &Block<R>) {
+        for (totals, counts) in iter::zip(&mut *self.totals, block.counts) {
+            for (place, count) in set_aside(counts) {
+                let column = self.weights.column(block.index * BLOCK + place, block.group);
+                for (total, (&value, scale)) in iter::zip(&mut *totals, column) {
+                    *total += (i32::from(count) * i32::from(value)) as f32 * scale;
+                }
+            }
         }
     }
 
