@@ -12,7 +12,7 @@ pub const BLOCK: usize = 128;
 const STARTS: usize = BLOCK / 2;
 const ASIDE: usize = STARTS + 16;
 /// Beyond this, it is quicker to multiply the block as shorts.
-const MOST_ASIDE: usize = 4;
+pub const MOST_ASIDE: usize = 4;
 
 /// Leaves the counts as they were if too many are large.
 #[inline(always)]

@@ -3,7 +3,7 @@
 mod compress;
 mod lanes;
 
-pub use compress::{BLOCK, compress, set_aside};
+pub use compress::{BLOCK, MOST_ASIDE, compress, set_aside};
 pub use lanes::{Lanes, Task, with_lanes};
 
 use crate::dtype::Element;

@@ -42,16 +42,6 @@ impl<'a, R> Weights<'a, R> {
         (&self.values[output * width..][..width], &self.scales[output * groups..][..groups])
     }
 
-    /// Each output's value at a position, and its scale in that position's group.
-    pub fn column(&self, position: usize, group: usize) -> impl Iterator<Item = (&'a i8, &'a R)> {
-        let Shape { outputs, width, groups, .. } = self.shape;
-        iter::zip(
-            self.values[position..].iter().step_by(width),
-            self.scales[group..].iter().step_by(groups),
-        )
-        .take(outputs)
-    }
-
     fn part(&self, outputs: Range<usize>) -> Self {
         Self {
             shape: Shape { outputs: outputs.len(), ..self.shape },

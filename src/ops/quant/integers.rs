@@ -4,7 +4,7 @@ use std::{array, iter, ops::Range};
 
 use super::cpu::{OUTPUTS, Weights, pieces};
 use super::linear::{SECTION, Shape};
-use crate::simd::{BLOCK, Lanes, Task, compress, set_aside, with_lanes};
+use crate::simd::{BLOCK, Lanes, MOST_ASIDE, Task, compress, prefetch, set_aside, with_lanes};
 
 const STEP: usize = 16;
 /// Counts that stay in the first cache while the weights pass.
@@ -62,44 +62,41 @@ impl Product<'_> {
         const ZEROS: &[i16; BLOCK] = &[0; BLOCK];
         let Shape { width, group, .. } = self.weights.shape;
         let (rows, marks) = (rows::<_, R>(counts), rows::<_, R>(marks));
+        let mut blocks = [Block { counts: [ZEROS; R], index: 0, group: 0 }; PIECE / BLOCK];
+        let mut outliers = [Outlier::default(); PIECE / BLOCK * MOST_ASIDE];
         for piece in pieces(0..width / BLOCK, PIECE / BLOCK / R) {
-            let mut blocks = [Block { counts: [ZEROS; R], index: 0, group: 0 }; PIECE / BLOCK];
-            let mut used = 0;
+            let (mut used, mut found) = (0, 0);
             for index in piece {
-                let is_compressed = marks
-                    .map(|marks| marks[index / MARKED_BLOCKS] >> (index % MARKED_BLOCKS) & 1 == 1);
+                let is_compressed = |row: usize| {
+                    marks[row][index / MARKED_BLOCKS] >> (index % MARKED_BLOCKS) & 1 == 1
+                };
                 let span = index * BLOCK..(index + 1) * BLOCK;
-                if !is_compressed.contains(&true) {
+                if !(0..R).any(is_compressed) {
                     self.add_spans(counts, 0..R, span);
                     continue;
                 }
-                (blocks[used].index, blocks[used].group) = (index, span.start / group);
-                for row in 0..R {
-                    match is_compressed[row] {
-                        true => blocks[used].counts[row] = &rows[row].as_chunks().0[index],
-                        false => self.add_spans(counts, row..row + 1, span.clone()),
+                let mut block = Block { counts: [ZEROS; R], index, group: span.start / group };
+                for (row, own) in block.counts.iter_mut().enumerate() {
+                    if !is_compressed(row) {
+                        self.add_spans(counts, row..row + 1, span.clone());
+                        continue;
+                    }
+                    *own = &rows[row].as_chunks().0[index];
+                    for (place, count) in set_aside(own) {
+                        let (position, group) = ((span.start + place) as u32, block.group as u32);
+                        outliers[found] = Outlier { position, group, row: row as u8, count };
+                        found += 1;
                     }
                 }
+                blocks[used] = block;
                 used += 1;
             }
-            let task =
-                Blocks { blocks: &blocks[..used], weights: self.weights, totals: self.totals };
+            let (blocks, outliers) = (&blocks[..used], &outliers[..found]);
+            let task = Blocks { blocks, outliers, weights: self.weights, totals: self.totals };
             with_lanes(task, self.is_portable);
-            blocks[..used].iter().for_each(|block| self.add_set_aside(block));
         }
         if width % BLOCK > 0 {
             self.add_spans(counts, 0..R, width / BLOCK * BLOCK..width);
-        }
-    }
-
-    fn add_set_aside<const R: usize>(&mut self, block: &Block<R>) {
-        for (totals, counts) in iter::zip(&mut *self.totals, block.counts) {
-            for (place, count) in set_aside(counts) {
-                let column = self.weights.column(block.index * BLOCK + place, block.group);
-                for (total, (&value, scale)) in iter::zip(&mut *totals, column) {
-                    *total += (i32::from(count) * i32::from(value)) as f32 * scale;
-                }
-            }
         }
     }
 
@@ -141,7 +138,17 @@ struct Block<'a, const R: usize> {
     group: usize,
 }
 
+/// A count that compressing set aside.
+#[derive(Clone, Copy, Default)]
+struct Outlier {
+    position: u32,
+    group: u32,
+    row: u8,
+    count: i16,
+}
+
 struct Blocks<'a, const R: usize> {
+    outliers: &'a [Outlier],
     blocks: &'a [Block<'a, R>],
     weights: Weights<'a, f32>,
     totals: &'a mut Totals,
@@ -153,7 +160,11 @@ impl<const R: usize> Task for Blocks<'_, R> {
         for output in 0..self.weights.shape.outputs {
             let (values, scales) = self.weights.row(output);
             let mut vectors = [lanes.zeros(); R];
+            let (ahead, _) = self.weights.row((output + 2).min(self.weights.shape.outputs - 1));
             for block in self.blocks {
+                let later = &ahead.as_chunks::<BLOCK>().0[block.index];
+                prefetch(&later[0]);
+                prefetch(&later[BLOCK / 2]);
                 let weights = lanes.load_block(&values.as_chunks().0[block.index]);
                 for (vector, counts) in iter::zip(&mut vectors, block.counts) {
                     let sums = lanes.multiply_compressed(counts, &weights);
@@ -162,6 +173,10 @@ impl<const R: usize> Task for Blocks<'_, R> {
             }
             for (totals, vector) in iter::zip(&mut *self.totals, vectors) {
                 totals[output] += lanes.total(vector);
+            }
+            for &Outlier { position, group, row, count } in self.outliers {
+                let product = i32::from(count) * i32::from(values[position as usize]);
+                self.totals[usize::from(row)][output] += product as f32 * scales[group as usize];
             }
         }
     }
