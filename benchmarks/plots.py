@@ -32,7 +32,7 @@ def sweeps(timings: list[Timing], title: str, path: Path) -> None:
     lines = -(-len(curves) // 2)
     figure = Figure(figsize=(10, 0.5 + 3 * lines), layout="constrained")
     for i, (sweep, contenders) in enumerate(curves.items()):
-        axes = figure.add_subplot(lines, 2, i + 1, title=sweep, xlabel="rows")
+        axes = figure.add_subplot(lines, min(len(curves), 2), i + 1, title=sweep, xlabel="rows")
         for label, points in contenders.items():
             axes.loglog([t.rows for t in points], [t.median_us for t in points], "o-", label=label)
         axes.legend()

@@ -1,7 +1,7 @@
-//! Blocks of counts, rewritten in place for `Lanes::multiply_compressed`.
+//! Blocks of counts, rewritten in place for products of bytes.
 //!
 //! AVX2 multiplies bytes at twice the rate of shorts, but one side must be unsigned, pairs of products
-//! saturate, and sums have 16 bits. So weights are lifted by 128, and the sum of each of 16 lanes
+//! saturate, and sums have 16 bits. So weights are lifted by 128, and the sum of each lane
 //! starts at minus what that adds. It may wrap on the way to a true sum that fits. The few counts that
 //! would break those bounds are set aside.
 //!
@@ -9,17 +9,26 @@
 
 pub const BLOCK: usize = 128;
 
-const STARTS: usize = BLOCK / 2;
+pub(super) const STARTS: usize = BLOCK / 2;
 const ASIDE: usize = STARTS + 16;
 /// Beyond this, it is quicker to multiply the block as shorts.
 pub const MOST_ASIDE: usize = 4;
 
+/// Which pairs of neighbouring counts share a lane.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    /// For `Lanes::multiply_compressed`: every 16th.
+    Row,
+    /// For `Lanes::add_panel`: every second, within a quarter of the block.
+    Panel,
+}
+
 /// Leaves the counts as they were if too many are large.
 #[inline(always)]
-pub fn compress(counts: &mut [i16; BLOCK]) -> bool {
+pub fn compress(counts: &mut [i16; BLOCK], layout: Layout) -> bool {
     let (mut kept, mut aside) = (*counts, [[0; 2]; MOST_ASIDE]);
     for taken in 0..=MOST_ASIDE {
-        if let Some(starts) = starts_if_small(&kept) {
+        if let Some(starts) = starts_if_small(&kept, layout) {
             for (short, pair) in counts.iter_mut().zip(kept.as_chunks::<2>().0) {
                 *short = i16::from_ne_bytes([pair[0] as u8, pair[1] as u8]);
             }
@@ -43,11 +52,12 @@ pub fn set_aside(compressed: &[i16; BLOCK]) -> impl Iterator<Item = (usize, i16)
 }
 
 #[inline(always)]
-fn starts_if_small(counts: &[i16; BLOCK]) -> Option<[i16; 16]> {
+fn starts_if_small(counts: &[i16; BLOCK], layout: Layout) -> Option<[i16; 16]> {
     let (mut sizes, mut sums, mut largest) = ([0; 16], [0; 16], 0);
-    for step in counts.as_chunks::<2>().0.as_chunks::<16>().0 {
-        for (lane, pair) in step.iter().enumerate() {
+    for (quarter, pairs) in counts.as_chunks::<2>().0.as_chunks::<16>().0.iter().enumerate() {
+        for (i, pair) in pairs.iter().enumerate() {
             let (a, b) = (i32::from(pair[0]), i32::from(pair[1]));
+            let lane = if layout == Layout::Row { i } else { 2 * quarter + i % 2 };
             largest = largest.max(a.abs() + b.abs());
             sizes[lane] += a.abs() + b.abs();
             sums[lane] += a + b;

@@ -2,7 +2,7 @@
 
 use std::array;
 
-use super::BLOCK;
+use super::{BLOCK, PANEL_OUTPUTS, Panel};
 
 /// A value of such a type shows that the processor can run its methods.
 pub trait Lanes: Copy {
@@ -17,6 +17,8 @@ pub trait Lanes: Copy {
 
     fn load_block(self, weights: &[i8; BLOCK]) -> Self::Block;
     fn multiply_compressed(self, counts: &[i16; BLOCK], weights: &Self::Block) -> Self::Sums;
+    /// Adds the scaled products of a compressed block, less the counts set aside.
+    fn add_panel(self, counts: &[i16; BLOCK], panel: &Panel, totals: &mut [f32; PANEL_OUTPUTS]);
     fn no_sums(self) -> Self::Sums;
     fn load(self, values: &[i16; 16]) -> Self::Shorts;
     fn widen(self, values: &[i8; 16]) -> Self::Shorts;
@@ -36,9 +38,9 @@ pub trait Task {
 
 pub fn with_lanes(task: impl Task, is_portable: bool) {
     #[cfg(target_arch = "x86_64")]
-    if !is_portable && avx2::is_available() {
+    if !is_portable && super::avx2::is_available() {
         // SAFETY: the processor has just been found to have the features.
-        return unsafe { avx2::run(task) };
+        return unsafe { super::avx2::run(task) };
     }
     let _ = is_portable; // Other processors have no choice.
     task.run(Portable);
@@ -62,6 +64,20 @@ impl Lanes for Portable {
     fn multiply_compressed(self, counts: &[i16; BLOCK], weights: &Self::Block) -> Self::Sums {
         let pairs: [_; BLOCK / 2] = array::from_fn(|i| counts[i].to_ne_bytes());
         [dot(pairs.as_flattened(), weights), 0, 0, 0, 0, 0, 0, 0]
+    }
+
+    #[inline(always)]
+    fn add_panel(self, counts: &[i16; BLOCK], panel: &Panel, totals: &mut [f32; PANEL_OUTPUTS]) {
+        let mut sums = [0; PANEL_OUTPUTS];
+        for place in 0..BLOCK {
+            let count = i32::from(counts[place / 2].to_ne_bytes()[place % 2] as i8);
+            sums.iter_mut()
+                .zip(panel.column(place))
+                .for_each(|(sum, weight)| *sum += weight * count);
+        }
+        for ((total, sum), scale) in totals.iter_mut().zip(sums).zip(&panel.scales) {
+            *total += sum as f32 * scale;
+        }
     }
 
     #[inline(always)]
@@ -110,111 +126,4 @@ impl Lanes for Portable {
 #[inline(never)]
 fn dot(counts: &[u8], weights: &[i8]) -> i32 {
     counts.iter().zip(weights).map(|(&count, &w)| i32::from(count as i8) * i32::from(w)).sum()
-}
-
-#[cfg(target_arch = "x86_64")]
-mod avx2 {
-    use std::arch::x86_64::*;
-
-    use super::{BLOCK, Lanes, Task};
-
-    pub fn is_available() -> bool {
-        is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
-    }
-
-    #[target_feature(enable = "avx2,fma")]
-    pub fn run(task: impl Task) {
-        task.run(Avx2);
-    }
-
-    /// Only `run` makes one.
-    #[derive(Clone, Copy)]
-    struct Avx2;
-
-    impl Lanes for Avx2 {
-        type Shorts = __m256i;
-        type Sums = __m256i;
-        type Totals = __m256;
-        type Block = [__m256i; 4];
-
-        #[inline(always)]
-        fn load_block(self, weights: &[i8; BLOCK]) -> Self::Block {
-            // SAFETY: `self` shows that there is AVX2, and the array is as long as four vectors.
-            unsafe {
-                let [a, b, c, d] = weights.as_ptr().cast::<Self::Block>().read_unaligned();
-                let lift = _mm256_set1_epi8(i8::MIN);
-                [
-                    _mm256_xor_si256(a, lift),
-                    _mm256_xor_si256(b, lift),
-                    _mm256_xor_si256(c, lift),
-                    _mm256_xor_si256(d, lift),
-                ]
-            }
-        }
-
-        #[inline(always)]
-        fn multiply_compressed(self, counts: &[i16; BLOCK], weights: &Self::Block) -> __m256i {
-            let (counts, _) = counts.as_chunks();
-            let mut sums = self.load(&counts[4]);
-            // SAFETY: `self` shows that there is AVX2.
-            unsafe {
-                for (counts, &weights) in counts.iter().zip(weights) {
-                    sums = _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, self.load(counts)));
-                }
-                _mm256_madd_epi16(sums, _mm256_set1_epi16(1))
-            }
-        }
-
-        #[inline(always)]
-        fn no_sums(self) -> __m256i {
-            self.load(&[0; 16])
-        }
-
-        #[inline(always)]
-        fn load(self, values: &[i16; 16]) -> __m256i {
-            // SAFETY: `self` shows that there is AVX2, and the array has 32 bytes.
-            unsafe { _mm256_loadu_si256(values.as_ptr().cast()) }
-        }
-
-        #[inline(always)]
-        fn widen(self, values: &[i8; 16]) -> __m256i {
-            // SAFETY: `self` shows that there is AVX2, and the array has 16 bytes.
-            unsafe { _mm256_cvtepi8_epi16(_mm_loadu_si128(values.as_ptr().cast())) }
-        }
-
-        #[inline(always)]
-        fn multiply(self, a: __m256i, b: __m256i) -> __m256i {
-            // SAFETY: `self` shows that there is AVX2.
-            unsafe { _mm256_madd_epi16(a, b) }
-        }
-
-        #[inline(always)]
-        fn add(self, a: __m256i, b: __m256i) -> __m256i {
-            // SAFETY: `self` shows that there is AVX2.
-            unsafe { _mm256_add_epi32(a, b) }
-        }
-
-        #[inline(always)]
-        fn zeros(self) -> __m256 {
-            // SAFETY: `self` shows that there is AVX2.
-            unsafe { _mm256_setzero_ps() }
-        }
-
-        #[inline(always)]
-        fn add_scaled(self, totals: __m256, sums: __m256i, scale: f32) -> __m256 {
-            // SAFETY: `self` shows that there are AVX2 and FMA.
-            unsafe { _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums), _mm256_set1_ps(scale), totals) }
-        }
-
-        #[inline(always)]
-        fn total(self, totals: __m256) -> f32 {
-            // SAFETY: `self` shows that there is AVX2.
-            unsafe {
-                let four =
-                    _mm_add_ps(_mm256_castps256_ps128(totals), _mm256_extractf128_ps::<1>(totals));
-                let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-                _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
-            }
-        }
-    }
 }

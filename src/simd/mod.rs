@@ -1,10 +1,14 @@
 //! Processor-level helpers for the CPU kernels, each with a portable path.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod compress;
 mod lanes;
+mod panel;
 
-pub use compress::{BLOCK, MOST_ASIDE, compress, set_aside};
+pub use compress::{BLOCK, Layout, MOST_ASIDE, compress, set_aside};
 pub use lanes::{Lanes, Task, with_lanes};
+pub use panel::{PANEL_OUTPUTS, Panel};
 
 use crate::dtype::Element;
 

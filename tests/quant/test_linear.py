@@ -108,11 +108,12 @@ def test_counts_at_the_edges_of_one_two_and_four_bytes(rng, path, rows):
 
 
 @pytest.mark.parametrize("weight", [-128, 127])
-def test_counts_at_the_bounds_of_16_bit_sums(path, weight):
-    # On CPU, two neighbours in every 32 counts share a 16-bit sum, and a few may be set aside.
-    lane = np.array([0, 1, 32, 33, 64, 65, 96, 97])
+@pytest.mark.parametrize(("copies", "stride"), [(1, 32), (3, 4)])
+def test_counts_at_the_bounds_of_16_bit_sums(path, weight, copies, stride):
+    # On CPU, pairs of counts at this stride share a 16-bit sum, and a few may be set aside.
+    lane = np.arange(8) // 2 * stride + np.arange(8) % 2
     patterns = [[64, 63], [64, 64], [65, 64], [127, 0, 127, 0, 1], [127, 0, 127, 0, 2]]
-    patterns += [[100] * 8, *([300] * n for n in range(1, 8))]
+    patterns = copies * [*patterns, [100] * 8, *([300] * n for n in range(1, 8))]
     counts = np.zeros((2 * len(patterns), 128), np.int32)
     for row, pattern in enumerate(patterns):
         counts[2 * row : 2 * row + 2, lane[: len(pattern)]] = np.outer([1, -1], pattern)

@@ -13,13 +13,13 @@ use crate::cuda::Tier;
 use crate::dtype::{DType, Element};
 use crate::error::Result;
 use crate::ops::encode::{Real, Rule};
-use crate::simd::vectorized;
+use crate::simd::{PANEL_OUTPUTS, vectorized};
 use crate::xla::{Host, Output, Pool, Tile, tiles};
 
-/// The rows and outputs that a kernel takes at once.
+/// The rows and outputs that a dot-product kernel takes at once.
 pub const ROWS: usize = 4;
-pub const OUTPUTS: usize = 48;
-type Totals<R> = [[R; OUTPUTS]];
+pub const OUTPUTS: usize = PANEL_OUTPUTS;
+pub type Totals<R> = [[R; OUTPUTS]];
 
 /// Products that make a task worth handing to another thread.
 const TASK_PRODUCTS: usize = 1 << 18;
@@ -51,7 +51,7 @@ impl<'a, R> Weights<'a, R> {
     }
 }
 
-/// Fills the totals of up to `ROWS` rows and `OUTPUTS` outputs, which start at zero.
+/// Fills the totals of up to `TASK_ROWS` rows and `OUTPUTS` outputs, which start at zero.
 type Multiply<'a, R> = &'a (dyn Fn(Range<usize>, Weights<R>, &mut Totals<R>) + Sync);
 
 struct Layer<'a, R> {
@@ -89,9 +89,10 @@ where
     let (mut layer, input) = (Layer::<R>::new(&arguments)?, arguments.input.slice::<X>()?);
     layer.measure(input, arguments.k.slice()?, arguments.thresholds.into_slice()?, pool);
     layer.fill(arguments.result, pool, &|rows, weights, totals| {
-        let read =
-            |row, start, staged: &mut [R]| layer.read(input, rows.start + row, start, staged);
-        floats::multiply(&read, weights, totals);
+        for (first, totals) in rows.step_by(ROWS).zip(totals.chunks_mut(ROWS)) {
+            let read = |row, start, staged: &mut [R]| layer.read(input, first + row, start, staged);
+            floats::multiply(&read, weights, totals);
+        }
     })
 }
 
@@ -233,9 +234,10 @@ impl<'a, R: Real> Layer<'a, R> {
         let tile_outputs =
             TASK_PRODUCTS.div_ceil(width * rows.min(tile_rows)).next_multiple_of(OUTPUTS);
         pool.for_each(tiles(result, outputs, [tile_rows, tile_outputs]), |mut tile| {
+            let mut totals = [[R::zero(); OUTPUTS]; TASK_ROWS];
             for outputs in pieces(tile.columns(), OUTPUTS) {
-                for rows in pieces(tile.rows(), ROWS) {
-                    let mut totals = [[R::zero(); OUTPUTS]; ROWS];
+                for rows in pieces(tile.rows(), TASK_ROWS) {
+                    totals[..rows.len()].fill([R::zero(); OUTPUTS]);
                     multiply(
                         rows.clone(),
                         self.weights.part(outputs.clone()),

@@ -1,5 +1,6 @@
 //! Products with INT8 weights.
 
+mod blocks;
 mod cpu;
 mod floats;
 mod integers;
@@ -7,5 +8,6 @@ mod launch;
 mod linear;
 mod parameters;
 mod plans;
+mod spans;
 
 pub use linear::Linear;
