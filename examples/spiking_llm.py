@@ -279,6 +279,8 @@ def main() -> None:
         model = load(folder)
         window = min(args.window, model.design.context)
         windows = cut_into_windows(folder, text, args.tokens, window)
+        if windows.max() >= len(model.embedding):
+            raise ValueError("its tokenizer has tokens that its weights do not")
     except Exception as error:  # The tokenizer and safetensors raise plain `Exception`s.
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         parser.error(f"cannot run {args.model}: {reason}")

@@ -56,6 +56,7 @@ def with_formulas(model):
     return model._replace(blocks=list(map(convert, model.blocks))), linear
 
 
+@pytest.mark.many_launches
 def test_perplexity_is_near_the_float_models(llm):
     model, windows = pretrained(llm)
     exact, _ = llm.evaluate(model, llm.float_linear, windows, "")
@@ -66,6 +67,7 @@ def test_perplexity_is_near_the_float_models(llm):
     assert spiking == pytest.approx(exact, rel=0.1)
 
 
+@pytest.mark.many_launches
 def test_perplexity_equals_that_of_the_formulas(llm, x64):
     # In f32 a count on a tie may round either way, which changes those after it, and the perplexity
     # of a short text by a few percent. In f64 the two runs have the same counts.
@@ -99,6 +101,7 @@ def captured(request):
     return dict(np.load(saved)) if saved.exists() else capture(request.getfixturevalue("llm"))
 
 
+@pytest.mark.many_launches
 def test_captured_activations(captured):
     names = {key.split("/")[0] for key in captured}
     assert max(abs(captured[f"{name}/counts"]).max() for name in names) > 1000
@@ -205,6 +208,17 @@ def test_bad_folders(llm, rng, tmp_path, monkeypatch, capsys, file, content, mes
     with pytest.raises(SystemExit):
         run(llm, monkeypatch, tmp_path)
     assert message in capsys.readouterr().err
+
+
+def test_a_tokenizer_of_another_model(llm, rng, tmp_path, monkeypatch, capsys):
+    make_model(tmp_path, rng, LLAMA)
+    tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"]["z"] = len(WORDS)
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (tmp_path / "text").write_text("a z b")
+    with pytest.raises(SystemExit):
+        run(llm, monkeypatch, tmp_path)
+    assert "tokens that its weights do not" in capsys.readouterr().err
 
 
 if __name__ == "__main__":
