@@ -60,7 +60,9 @@ def _batch_inputs(op: Callable[..., jax.Array], operands: Sequence[jax.Array], a
 def _product_native(
     platform: str, a: jax.Array, values: jax.Array, scales: jax.Array, *, group: int, tier: int
 ) -> jax.Array:
-    if is_float(a) and math.prod(a.shape[:-1]) >= _PANELS_FROM[platform]:
+    # On CPU, XLA may widen all of a bf16 input, for which a narrower output leaves no room.
+    has_room = platform != "cpu" or a.dtype != jnp.bfloat16 or a.shape[-1] <= len(values)
+    if is_float(a) and has_room and math.prod(a.shape[:-1]) >= _PANELS_FROM[platform]:
         return product_reference(a, values, scales, group=group, tier=tier)
     none = jnp.zeros(0, scales.dtype)
     operands = [a, none, values, scales, none]
