@@ -8,7 +8,7 @@
 #include "overlap.cuh"
 #include "pack.cuh"
 
-// These two are also in src/ops/quant/plans.rs.
+// These two are also in src/ops/quant/, in plans.rs and linear.rs.
 constexpr int kBlock = 128;
 constexpr int kSection = 4 * kBlock;
 
