@@ -86,6 +86,17 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+template <bool IsFirst, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool IsFirst, class A, class B>
+using Either = typename Choice<IsFirst, A, B>::Type;
+
 // Rounds to the nearest value of a float type, ties to even.
 template <class T, class Real>
 __device__ inline T nearest(Real value) {

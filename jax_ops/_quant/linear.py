@@ -25,8 +25,6 @@ from jax_ops._surrogate import with_slope
 
 # Counts that share a mark; also in src/ops/quant/linear.rs.
 _SECTION = 512
-# From this many rows of floats, XLA's matmul repays the making of panels.
-_PANELS_FROM = {"cpu": 32, "cuda": 128}
 
 
 def _abstract(a: Any, values: Any, dtype: np.dtype) -> Any:
@@ -60,10 +58,6 @@ def _batch_inputs(op: Callable[..., jax.Array], operands: Sequence[jax.Array], a
 def _product_native(
     platform: str, a: jax.Array, values: jax.Array, scales: jax.Array, *, group: int, tier: int
 ) -> jax.Array:
-    # On CPU, XLA may widen all of a bf16 input, for which a narrower output leaves no room.
-    has_room = platform != "cpu" or a.dtype != jnp.bfloat16 or a.shape[-1] <= len(values)
-    if is_float(a) and has_room and math.prod(a.shape[:-1]) >= _PANELS_FROM[platform]:
-        return product_reference(a, values, scales, group=group, tier=tier)
     none = jnp.zeros(0, scales.dtype)
     operands = [a, none, values, scales, none]
     return _call(operands, scales.dtype, group=group, limit=1 << 31, tier=tier)

@@ -5,13 +5,7 @@
 constexpr int kUnit = 8;  // also in src/ops/encode/decode.rs
 constexpr int kStepsAtOnce = 8;
 
-struct Decode {
-  Train train;
-  const i8* spikes;
-  i32* counts;
-};
-
-__global__ void __launch_bounds__(kThreads) decode(const Decode p) {
+__global__ void __launch_bounds__(kThreads) decode(const Decode<i8> p) {
   const Train& train = p.train;
   const Unit<kUnit> unit(train);
   if (!unit.exists) return;

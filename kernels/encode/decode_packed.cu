@@ -1,12 +1,6 @@
 // Packed spike trains to counts.
 #include "encode/packed.cuh"
 
-struct DecodePacked {
-  Train train;
-  const u32* words;
-  i32* counts;
-};
-
 // What the eight steps before `end` add to each count, as the difference of two bytes.
 struct Added {
   Eight plus, minus;
@@ -35,10 +29,10 @@ struct Added {
   __device__ i32 as_spikes(int k) const { return __popc(plus.byte(k)) - __popc(minus.byte(k)); }
 };
 
-__global__ void __launch_bounds__(kThreads) decode_packed(const DecodePacked p) {
+__global__ void __launch_bounds__(kThreads) decode_packed(const Decode<u32> p) {
   const Train& train = p.train;
   const Unit<kUnit> unit(train);
-  const u32* words = p.words + (unit.exists ? unit.index : 0);
+  const u32* words = p.spikes + (unit.exists ? unit.index : 0);
 
   // Horner's rule, with the steps that do not fill a byte first.
   i32 counts[kUnit] = {}, end = (train.steps - 1) % 8 + 1;

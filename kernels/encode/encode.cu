@@ -5,16 +5,7 @@
 constexpr int kUnit = 16;  // also in src/ops/encode/encode.rs
 
 template <class Count>
-struct Encode {
-  Train train;
-  const Count* counts;
-  i8* spikes;
-  i32 low;
-  i32 high;
-};
-
-template <class Count>
-__global__ void __launch_bounds__(kThreads) encode(const Encode<Count> p) {
+__global__ void __launch_bounds__(kThreads) encode(const Encode<Count, i8> p) {
   const Train& train = p.train;
   const Unit<kUnit> unit(train);
   if (!unit.exists) return;

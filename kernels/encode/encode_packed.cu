@@ -2,16 +2,7 @@
 #include "encode/packed.cuh"
 
 template <class Count>
-struct EncodePacked {
-  Train train;
-  const Count* counts;
-  u32* words;
-  i32 low;
-  i32 high;
-};
-
-template <class Count>
-__global__ void __launch_bounds__(kThreads) encode_packed(const EncodePacked<Count> p) {
+__global__ void __launch_bounds__(kThreads) encode_packed(const Encode<Count, u32> p) {
   const Train& train = p.train;
   const Unit<kUnit> unit(train);
   if (!unit.exists) return;
@@ -30,7 +21,7 @@ __global__ void __launch_bounds__(kThreads) encode_packed(const EncodePacked<Cou
 
   // From the last step to the first, since that is from the lowest bit to the highest.
   const i64 stride = train.step_words();
-  u32* word = p.words + (train.steps - 1) * stride + unit.index;
+  u32* word = p.spikes + (train.steps - 1) * stride + unit.index;
 #pragma unroll 1
   for (i32 steps = train.steps;; steps -= 8) {
     Eight eight;

@@ -18,6 +18,23 @@ struct Train {
   __device__ i64 step_words() const { return rows * words * (is_signed ? 2 : 1); }
 };
 
+// `Stored` is i8 for a plain train, and u32 for a packed one.
+template <class Count, class Stored>
+struct Encode {
+  Train train;
+  const Count* counts;
+  Stored* spikes;
+  i32 low;
+  i32 high;
+};
+
+template <class Stored>
+struct Decode {
+  Train train;
+  const Stored* spikes;
+  i32* counts;
+};
+
 // The `Size` counts that a thread looks after. They do not cross a row, but may lie past its end.
 template <int Size>
 struct Unit {

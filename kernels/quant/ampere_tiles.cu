@@ -11,23 +11,12 @@ constexpr int kThreads = 256;
 constexpr int kTileBytes = kSide * kBlock, kStageBytes = 3 * kTileBytes;
 using Corner = Tile<kSide, kSide>;
 
-__device__ inline void copy_tile(u32 tile, const i8* matrix, u32 first_row, u32 rows, u32 start,
-                                 u32 width) {
-  const u32 chunk = threadIdx.x % 8, position = start + 16 * chunk;
-#pragma unroll
-  for (int i = 0; i < kSide; i += kThreads / 8) {
-    const u32 row = i + threadIdx.x / 8;
-    const bool exists = first_row + row < rows && position < width;
-    const i8* source = matrix + (exists ? i64(first_row + row) * width + position : 0);
-    start_copy(tile + chunk_offset(row, chunk), source, exists);
-  }
-}
-
 __device__ inline void fetch(const Linear<f32>& p, Corner tile, u32 stage, u32 start,
                              bool has_high) {
-  copy_tile(stage, p.values, tile.output, p.outputs, start, p.width);
-  copy_tile(stage + kTileBytes, p.low, tile.row, p.rows, start, p.width);
-  if (has_high) copy_tile(stage + 2 * kTileBytes, p.high, tile.row, p.rows, start, p.width);
+  copy_tile<kSide, kThreads>(stage, p.values, tile.output, p.outputs, start, p.width);
+  copy_tile<kSide, kThreads>(stage + kTileBytes, p.low, tile.row, p.rows, start, p.width);
+  if (has_high)
+    copy_tile<kSide, kThreads>(stage + 2 * kTileBytes, p.high, tile.row, p.rows, start, p.width);
 }
 
 // The addresses are those of the warp's first weights and counts.

@@ -81,8 +81,8 @@ __device__ inline void shift_by_a_byte(i32 (&sums)[Fragments][4]) {
 }
 
 // The scales are those of a fragment's upper and lower row.
-template <int Fragments>
-__device__ inline void add_scaled(f32 (&totals)[Fragments][4], const i32 (&sums)[Fragments][4],
+template <int Fragments, class Sum>
+__device__ inline void add_scaled(f32 (&totals)[Fragments][4], const Sum (&sums)[Fragments][4],
                                   f32 upper, f32 lower) {
 #pragma unroll
   for (int i = 0; i < 4 * Fragments; ++i) {

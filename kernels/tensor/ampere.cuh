@@ -15,6 +15,23 @@ __device__ inline void warp_multiply(i32 (&sums)[4], u32 a0, u32 a1, u32 a2, u32
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
+// The same for 16-bit floats, 16 x 16 by 16 x 8, with two values in place of four bytes.
+template <class Half>
+__device__ inline void warp_multiply(f32 (&sums)[4], uint4 a, uint2 b) {
+#define MULTIPLY(type)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+  if constexpr (kSame<Half, f16>) {
+    MULTIPLY("f16");
+  } else {
+    MULTIPLY("bf16");
+  }
+#undef MULTIPLY
+}
+
 // Each lane names a chunk. Word i of a lane comes from the chunk of lane 8i + lane / 4.
 __device__ inline uint4 read_fragments(u32 chunk) {
   uint4 words;
@@ -37,6 +54,20 @@ __device__ inline void start_copy(f32* shared, const f32* source) {
       "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(u32(__cvta_generic_to_shared(shared))),
       "l"(source)
       : "memory");
+}
+
+// The block starts copying a tile from a matrix of bytes, with zeros beyond its edges.
+template <int Rows, int Threads, int Skew = 1>
+__device__ inline void copy_tile(u32 tile, const i8* matrix, u32 first_row, u32 rows, u32 start,
+                                 u32 width) {
+  const u32 chunk = threadIdx.x % 8, position = start + 16 * chunk;
+#pragma unroll
+  for (int i = 0; i < Rows; i += Threads / 8) {
+    const u32 row = i + threadIdx.x / 8;
+    const bool exists = first_row + row < rows && position < width;
+    const i8* source = matrix + (exists ? i64(first_row + row) * width + position : 0);
+    start_copy(tile + chunk_offset<Skew>(row, chunk), source, exists);
+  }
 }
 
 __device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -15,6 +15,8 @@ __device__ inline u32 start_of_tiles() {
          ~(kTileAlignment - 1u);
 }
 
+// A `Skew` above 1 suits reads that take that many chunks from each of fewer rows.
+template <int Skew = 1>
 __device__ inline u32 chunk_offset(u32 row, u32 chunk) {
-  return row * kRowBytes + (chunk ^ row % 8) * 16;
+  return row * kRowBytes + (chunk ^ row * Skew % 8) * 16;
 }

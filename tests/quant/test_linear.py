@@ -88,6 +88,15 @@ def test_layer(rng, path, rows, outputs, width, group_size):
     assert_product(y, rounded(x), Q, float(jnp.finfo(dtype).eps) / 2, bias)
 
 
+@pytest.mark.parametrize(("rows", "outputs", "width", "group_size"), SHAPES)
+@pytest.mark.parametrize("path", TIERS, indirect=True)
+def test_floats(rng, path, rows, outputs, width, group_size):
+    Q = weights(rng, (outputs, width), group_size)
+    for dtype in FLOATS:
+        a = rng.normal(size=(rows, width)).astype(dtype)
+        assert_product(jo.int8_matmul(a, Q), a, Q)
+
+
 @pytest.mark.parametrize("rows", [1, 16, 20, 200])
 def test_the_path_chosen_for_a_large_layer_inside_a_scan(rng, rows):
     Q = weights(rng, (26_000, 640))
@@ -155,9 +164,13 @@ def test_counts_beyond_int32_do_not_wrap():
     assert_equal(jo.int8_matmul([2**40], jo.QuantizedInt8(np.int8([[3]]), [[1.0]])), [3 * 2**40])
 
 
-def test_small_floats_survive_beside_huge_ones(path):
-    Q = jo.QuantizedInt8(np.eye(2, dtype=np.int8), np.ones((2, 1)))
-    assert_equal(jo.int8_matmul(np.float32([1e30, 1e-30]), Q), np.float32([1e30, 1e-30]))
+@pytest.mark.parametrize("rows", [2, 70])
+def test_floats_of_any_size_keep_every_bit(rng, path, rows):
+    Q = jo.QuantizedInt8(np.eye(32, dtype=np.int8), np.ones((32, 1)))
+    a = np.float32(rng.normal(size=(rows, 32)) * 10.0 ** rng.integers(-25, 31, (rows, 32)))
+    assert_equal(jo.int8_matmul(a, Q), a)
+    a[0, 3] = -np.inf
+    assert jo.int8_matmul(a, Q)[0, 3] == -np.inf
 
 
 def test_64_bits(rng, x64, path):
@@ -256,13 +269,6 @@ def scratch_bytes(function, rows, outputs, width, dtype):
 )
 def test_scratch_is_within_activations_and_output(op, dtype, rows, sides):
     scratch, allowed = scratch_bytes(op, rows, *sides, dtype)
-    if (
-        op is jo.int8_matmul
-        and dtype == jnp.bfloat16
-        and rows > 1
-        and jax.default_backend() == "gpu"
-    ):
-        allowed += 32 << 20  # Many rows of floats go through cuBLAS, which has a fixed workspace.
     assert scratch <= allowed
 
 

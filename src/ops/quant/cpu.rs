@@ -89,10 +89,9 @@ where
     let (mut layer, input) = (Layer::<R>::new(&arguments)?, arguments.input.slice::<X>()?);
     layer.measure(input, arguments.k.slice()?, arguments.thresholds.into_slice()?, pool);
     layer.fill(arguments.result, pool, &|rows, weights, totals| {
-        for (first, totals) in rows.step_by(ROWS).zip(totals.chunks_mut(ROWS)) {
-            let read = |row, start, staged: &mut [R]| layer.read(input, first + row, start, staged);
-            floats::multiply(&read, weights, totals);
-        }
+        let read =
+            |row, start, staged: &mut [R]| layer.read(input, rows.start + row, start, staged);
+        floats::multiply(&read, weights, totals);
     })
 }
 

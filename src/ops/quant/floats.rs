@@ -1,5 +1,5 @@
 //! Floats times INT8 weights on CPU. A piece of a row of weights is scaled on the stack, and used for
-//! a few rows.
+//! several rows.
 
 use std::{array, hint::black_box, iter};
 
@@ -12,12 +12,67 @@ use crate::simd::vectorized;
 const PIECE: usize = 1024;
 const LANES: usize = 32;
 
-/// Adds to the totals of each row. `read` fills a slice from a position in a row.
-pub fn multiply<R: Real>(
-    read: &dyn Fn(usize, usize, &mut [R]),
-    weights: Weights<R>,
-    totals: &mut [[R; OUTPUTS]],
-) where
+/// From this many rows it pays to turn the weights, so that one vector holds neighbouring outputs.
+const TURN_FROM_ROWS: usize = 24;
+const TURNED_PIECE: usize = 128;
+
+/// Fills a slice from a position in a row.
+type Read<'a, R> = &'a dyn Fn(usize, usize, &mut [R]);
+
+/// Adds to the totals of each row.
+pub fn multiply<R: Real>(read: Read<R>, weights: Weights<R>, totals: &mut [[R; OUTPUTS]])
+where
+    i8: AsPrimitive<R>,
+{
+    if totals.len() >= TURN_FROM_ROWS {
+        return multiply_turned(read, weights, totals);
+    }
+    for (i, totals) in totals.chunks_mut(ROWS).enumerate() {
+        multiply_few(&|row, start, staged| read(i * ROWS + row, start, staged), weights, totals);
+    }
+}
+
+fn multiply_turned<R: Real>(read: Read<R>, weights: Weights<R>, totals: &mut [[R; OUTPUTS]])
+where
+    i8: AsPrimitive<R>,
+{
+    let shape = weights.shape;
+    let (mut turned, mut inputs) =
+        ([[R::zero(); OUTPUTS]; TURNED_PIECE], [[R::zero(); TURNED_PIECE]; 2]);
+    for piece in pieces(0..shape.width, TURNED_PIECE) {
+        let (first_group, skipped) = (piece.start / shape.group, piece.start % shape.group);
+        for output in 0..shape.outputs {
+            let ((values, scales), scaled) = (weights.row(output), &mut inputs[0]);
+            scale(&values[piece.clone()], &scales[first_group..], shape.group, skipped, scaled);
+            iter::zip(&mut turned, scaled).for_each(|(column, weight)| column[output] = *weight);
+        }
+        for (i, totals) in totals.chunks_mut(2).enumerate() {
+            for (row, input) in inputs[..totals.len()].iter_mut().enumerate() {
+                read(2 * i + row, piece.start, input);
+            }
+            vectorized(
+                #[inline(always)]
+                || {
+                    let (mut first, mut second) = ([R::zero(); OUTPUTS], [R::zero(); OUTPUTS]);
+                    for (column, (&a, &b)) in
+                        iter::zip(&turned[..piece.len()], iter::zip(&inputs[0], &inputs[1]))
+                    {
+                        for o in 0..OUTPUTS {
+                            first[o] = first[o] + column[o] * a;
+                            second[o] = second[o] + column[o] * b;
+                        }
+                    }
+                    for (totals, sums) in iter::zip(totals, black_box(&[first, second])) {
+                        iter::zip(totals, sums).for_each(|(total, &sum)| *total = *total + sum);
+                    }
+                },
+            );
+        }
+    }
+}
+
+fn multiply_few<R: Real>(read: Read<R>, weights: Weights<R>, totals: &mut [[R; OUTPUTS]])
+where
     i8: AsPrimitive<R>,
 {
     let shape = weights.shape;

@@ -49,8 +49,13 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
     let each_row = Grid { blocks: shape.rows, threads: parameters.team.max(32), shared_bytes: 0 };
     let is_split = arguments.needs_narrowing();
 
-    let plan = plans::choose(shape, tier, arguments.forced.is_some(), gpu.multiprocessors());
-    let Some(Plan { kernel, grid, ring }) = plan.filter(|_| input == I8 || is_split) else {
+    let is_forced = arguments.forced.is_some();
+    let plan = if input == I8 || is_split {
+        plans::choose(shape, tier, is_forced, gpu.multiprocessors())
+    } else {
+        plans::choose_for_floats(shape, input, tier, is_forced)
+    };
+    let Some(Plan { kernel, grid, ring }) = plan else {
         if arguments.k.len() > 0 {
             gpu.launch(find_thresholds(input), each_row, &parameters)?;
         }

@@ -2,6 +2,7 @@
 
 use super::linear::Shape;
 use crate::cuda::{Grid, Kernel, Tier, source};
+use crate::dtype::DType;
 
 const BLOCK: usize = 128;
 const TILE_ALIGNMENT: usize = 1024;
@@ -10,6 +11,10 @@ const SPANS: [usize; 3] = [128, 64, 32];
 
 const STREAM_OUTPUTS: usize = 32;
 const AMPERE_SIDE: usize = 128;
+const FLOATS: [DType; 3] = [DType::F16, DType::BF16, DType::F32];
+const FLOAT_OUTPUTS: usize = 128;
+const FLOAT_ROWS: usize = 64;
+const FLOATS_FROM_RESULTS: usize = 1 << 17;
 const HOPPER_STREAM_ROWS: usize = 16;
 const HOPPER_TILES: Ring = Ring { outputs: 192, rows: 128, slots: 5 };
 /// More in flight than this only makes `split` wait longer for its own reads.
@@ -59,9 +64,19 @@ pub fn choose(shape: Shape, tier: Tier, is_forced: bool, processors: usize) -> O
     })
 }
 
+/// The same for floats that are not rounded to counts. Plain code takes eight rows in one pass.
+pub fn choose_for_floats(shape: Shape, input: DType, tier: Tier, is_forced: bool) -> Option<Plan> {
+    let fits =
+        shape.width.is_multiple_of(16) && (shape.groups == 1 || shape.group.is_multiple_of(16));
+    let repays = is_forced || (shape.rows > 8 && shape.rows * shape.outputs >= FLOATS_FROM_RESULTS);
+    (FLOATS.contains(&input) && tier >= Tier::Ampere && fits && repays)
+        .then(|| ampere_floats(shape, input))
+}
+
 pub fn kernels() -> impl Iterator<Item = Kernel> {
     let shape = |rows| Shape { rows, outputs: 1, width: 1, group: 1, groups: 1 };
-    SPANS.into_iter().flat_map(move |span| {
+    let floats = FLOATS.map(|input| ampere_floats(shape(1), input).kernel);
+    let counts = SPANS.into_iter().flat_map(move |span| {
         let streams = [8, 16, 32].map(|rows| ampere_stream(shape(rows), span, 1));
         let others = [
             ampere_tiles(shape(1), span),
@@ -69,7 +84,8 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
             hopper_tiles(shape(1), span, 1),
         ];
         streams.into_iter().chain(others).map(|plan| plan.kernel)
-    })
+    });
+    counts.chain(floats)
 }
 
 fn ampere_stream(shape: Shape, span: usize, processors: usize) -> Plan {
@@ -93,6 +109,16 @@ fn ampere_tiles(shape: Shape, span: usize) -> Plan {
         grid: Grid { blocks, threads: 256, shared_bytes: 6 * AMPERE_SIDE * BLOCK + TILE_ALIGNMENT },
         ring: None,
     }
+}
+
+fn ampere_floats(shape: Shape, input: DType) -> Plan {
+    let kernel = Kernel::new(source!("quant/ampere_floats.cu"), "ampere_floats", &[input]);
+    let grid = Grid {
+        blocks: shape.rows.div_ceil(FLOAT_ROWS) * shape.outputs.div_ceil(FLOAT_OUTPUTS),
+        threads: 128,
+        shared_bytes: 2 * (FLOAT_OUTPUTS + FLOAT_ROWS * input.size()) * BLOCK + TILE_ALIGNMENT,
+    };
+    Plan { kernel: kernel.needing(Tier::Ampere), grid, ring: None }
 }
 
 /// Outputs for each block, so that blocks come in even waves. The copy engine takes up to 256.
