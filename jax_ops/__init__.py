@@ -9,11 +9,13 @@ from jax_ops._quant.functions import int8_matmul, spike_linear
 from jax_ops._quant.int8 import QuantizedInt8, fake_quantize_int8, quantize_int8
 from jax_ops._sparse.functions import accumulate, event_csrmm, event_csrmv
 from jax_ops._sparse.matrix import CSC, CSR
+from jax_ops._sparse.packed import PackedSpikes
 from jax_ops._surrogate import spike
 
 __all__ = [
     "CSC",
     "CSR",
+    "PackedSpikes",
     "QuantizedInt8",
     "__version__",
     "accumulate",

@@ -14,11 +14,14 @@ def target_name(op: str) -> str:
     return f"jax_ops_v1_{op}"
 
 
+def _as_int64(attributes: dict[str, int]) -> dict[str, Any]:
+    return {name: np.int64(value) for name, value in attributes.items()}
+
+
 def call(op: str, inputs: Sequence[jax.Array], results: Any, **attributes: int) -> Any:
     """Calls a handler. `results` is one or a list of anything with a shape and a dtype."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), results)
-    integers = {name: np.int64(value) for name, value in attributes.items()}
-    return jax.ffi.ffi_call(target_name(op), shapes)(*inputs, **integers)
+    return jax.ffi.ffi_call(target_name(op), shapes)(*inputs, **_as_int64(attributes))
 
 
 def call_in_place(
@@ -26,11 +29,12 @@ def call_in_place(
     inputs: Sequence[jax.Array],
     updated: jax.Array,
     scratch: Sequence[jax.ShapeDtypeStruct] = (),
+    **attributes: int,
 ) -> jax.Array:
     """Calls a handler that updates one array in its own buffer. XLA supplies the scratch."""
     results = [jax.ShapeDtypeStruct(updated.shape, updated.dtype), *scratch]
     handler = jax.ffi.ffi_call(target_name(op), results, input_output_aliases={len(inputs): 0})
-    return handler(*inputs, updated)[0]
+    return handler(*inputs, updated, **_as_int64(attributes))[0]
 
 
 def _register() -> None:

@@ -153,6 +153,31 @@ __device__ inline u32 or_of_lanes(u32 bits) {
 #endif
 }
 
+// Every lane gets the same bits, even of floats.
+template <class T>
+__device__ inline T sum_of_lanes(T value) {
+  if constexpr (!kIsFloat<T> && __CUDA_ARCH__ >= 800) {
+    return __reduce_add_sync(kAllLanes, value);
+  } else {
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2)
+      value += __shfl_xor_sync(kAllLanes, value, distance);
+    return value;
+  }
+}
+
+template <class T>
+__device__ inline T max_of_lanes(T value) {
+  if constexpr (!kIsFloat<T> && __CUDA_ARCH__ >= 800) {
+    return __reduce_max_sync(kAllLanes, value);
+  } else {
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2)
+      value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+    return value;
+  }
+}
+
 __device__ inline u32 pieces(u32 length, u32 piece) { return (length + piece - 1) / piece; }
 
 // Keeps a pointer in registers. The compiler otherwise works it out again at every use.

@@ -73,6 +73,25 @@ def lowering(request, monkeypatch):
             monkeypatch.setattr(f"jax_ops.{user}.{name}", jitted_with_options(module.reference))
 
 
+@pytest.fixture(params=["plain", "prepared", "deterministic"])
+def preparation(request, monkeypatch):
+    """Prepares every matrix as it is built, and has small ones take the kernels of large ones."""
+    if request.param == "plain":
+        return
+    from jax_ops._sparse import matrix
+
+    build = matrix._Compressed.__init__
+
+    def build_and_prepare(self, *args, **options):
+        build(self, *args, **options)
+        vars(self).update(vars(self.prepare(request.param == "deterministic")))
+
+    monkeypatch.setattr(matrix._Compressed, "__init__", build_and_prepare)
+    monkeypatch.setattr("jax_ops._sparse.prepare._ENTRIES_PER_COLUMN", 0)
+    monkeypatch.setattr("jax_ops._sparse.plan._TILES_FROM_ENTRIES", 0)
+    monkeypatch.setattr("jax_ops._sparse.plan._SURVEY_FROM_ENTRIES", 0)
+
+
 def jitted_with_options(function):
     return lambda *arrays, **options: jax.jit(partial(function, **options))(*arrays)
 

@@ -6,12 +6,14 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_ops._arrays import as_array, as_flag
+from jax_ops._sparse.index import Structure
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._sparse.multiply import multiply
+from jax_ops._sparse.packed import PackedSpikes
 from jax_ops._sparse.structure import as_shape, checked
 
 
-def accumulate(y: ArrayLike, s: ArrayLike, W: CSR | CSC) -> jax.Array:
+def accumulate(y: ArrayLike, s: ArrayLike | PackedSpikes, W: CSR | CSC) -> jax.Array:
     """`y + s @ W`, added straight into `y`'s buffer.
 
     In a `scan`, or where `y` is donated, this saves clearing a result and adding it. `y` itself is
@@ -30,7 +32,7 @@ def event_csrmv(
     data: ArrayLike,
     indices: ArrayLike,
     indptr: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | PackedSpikes,
     *,
     shape: tuple[int, int],
     transpose: bool = False,
@@ -55,7 +57,7 @@ def event_csrmm(
     data: ArrayLike,
     indices: ArrayLike,
     indptr: ArrayLike,
-    B: ArrayLike,
+    B: ArrayLike | PackedSpikes,
     *,
     shape: tuple[int, int],
     transpose: bool = False,
@@ -66,7 +68,7 @@ def event_csrmm(
     >>> event_csrmm([2.0, 3.0], [1, 0], [0, 1, 2], [[1, 0], [1, 1]], shape=(2, 2)).tolist()
     [[2.0, 2.0], [3.0, 0.0]]
     """
-    matrix = as_array("B", B)
+    matrix = B.unpack() if isinstance(B, PackedSpikes) else as_array("B", B)
     if matrix.ndim < 2:
         raise ValueError(f"B must have at least two axes, got shape {matrix.shape}")
     return _from_arrays((data, indices, indptr), "B", matrix, shape, transpose, float_as_event)
@@ -76,9 +78,10 @@ def _from_arrays(
     arrays: tuple[Any, Any, Any], name: str, spikes: Any, shape: Any, transpose: Any, as_event: Any
 ) -> jax.Array:
     shape = as_shape(shape)
+    data, indices, indptr = checked(*arrays, shape)
     return multiply(
-        checked(*arrays, shape),
-        shape,
+        data,
+        Structure(indices, indptr, shape),
         spikes,
         name=name,
         scatter=as_flag("transpose", transpose),

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import AnyArray, is_float, is_traced, sum_dtype
+from jax_ops._arrays import AnyArray, as_flag, is_float, is_traced, sum_dtype
 from jax_ops._sparse import convert
+from jax_ops._sparse.index import Index, Structure
 from jax_ops._sparse.multiply import multiply
+from jax_ops._sparse.packed import PackedSpikes
+from jax_ops._sparse.prepare import prepare
 from jax_ops._sparse.structure import (
     Arrays,
     Shape,
@@ -30,6 +33,8 @@ class _Compressed:
     _by_row: ClassVar[bool]
     _arrays: Arrays
     _shape: Shape
+    # None until it is prepared.
+    _index: Index | None = None
 
     # Makes NumPy leave `s @ W` to us.
     __array_ufunc__ = None
@@ -48,27 +53,35 @@ class _Compressed:
         self._arrays = checked(*arrays, self._stored_shape)
 
     def __init_subclass__(cls) -> None:
-        keys = [jax.tree_util.GetAttrKey(name) for name in _LEAVES]
+        keys = [jax.tree_util.GetAttrKey(name) for name in (*_LEAVES, "_index")]
         jax.tree_util.register_pytree_with_keys(
             cls,
-            lambda W: (tuple(zip(keys, W._arrays, strict=True)), W._shape),
-            lambda shape, arrays: cls._unchecked(arrays, shape),
-            lambda W: (W._arrays, W._shape),
+            lambda W: (tuple(zip(keys, W._children, strict=False)), W._shape),
+            lambda shape, children: cls._unchecked(shape, *children),
+            lambda W: (W._children, W._shape),
         )
 
+    @property
+    def _children(self) -> tuple[Any, ...]:
+        return self._arrays if self._index is None else (*self._arrays, self._index)
+
     @classmethod
-    def _unchecked(cls, arrays: Any, shape: Shape) -> Self:
+    def _unchecked(cls, shape: Shape, *children: Any) -> Self:
+        data, indices, indptr, *index = children
         matrix = object.__new__(cls)
-        matrix._arrays, matrix._shape = tuple(arrays), shape
+        matrix._arrays, matrix._shape = (data, indices, indptr), shape
+        matrix._index = index[0] if index else None
         return matrix
 
     # Saved matrices must load in every later release, so the state is named like the public API.
     def __getstate__(self) -> dict[str, Any]:
-        return {**dict(zip(_LEAVES, self._arrays, strict=True)), "shape": self._shape}
+        state = {**dict(zip(_LEAVES, self._arrays, strict=True)), "shape": self._shape}
+        return state if self._index is None else {**state, "index": self._index.to_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._arrays = state["data"], state["indices"], state["indptr"]
         self._shape = state["shape"]
+        self._index = Index(**state["index"]) if "index" in state else None
 
     @property
     def data(self) -> jax.Array:
@@ -106,7 +119,35 @@ class _Compressed:
     def with_data(self, data: ArrayLike) -> Self:
         """The same structure with other weights: in the order of `self.data`, or one for all."""
         weights = weights_to_jax(as_weights(data, self.nnz))
-        return self._unchecked((weights, self.indices, self.indptr), self._shape)
+        return self._unchecked(self._shape, weights, *self._children[1:])
+
+    def prepare(self, deterministic: bool = False, *, only: str | None = None) -> Self:
+        """The same matrix, with indexes that make its products fastest. `with_data` keeps them.
+
+        **It reorders entries**: each row of a `CSR` is sorted by column, and each column of a `CSC`
+        by row, unless it already is. So take weights from the result's `data`, not from the
+        original's. Duplicates keep their order.
+
+        Args:
+            deterministic: Whether results and gradients on a GPU must repeat bit for bit.
+            only: "s @ W" or "W @ s", to build just what that product and its gradients need. The
+                other still works. A deterministic matrix needs both.
+
+        >>> W = CSR(([2.0, 3.0], [1, 0], [0, 2]), shape=(1, 2)).prepare()
+        >>> W.data.tolist(), (jnp.array([True]) @ W).tolist()
+        ([3.0, 2.0], [3.0, 2.0])
+        """
+        along, across = ("s @ W", "W @ s") if self._by_row else ("W @ s", "s @ W")
+        if not (only is None or (isinstance(only, str) and only in (along, across))):
+            raise ValueError(f"only must be 's @ W', 'W @ s' or None, got {only!r}")
+        arrays, index = prepare(
+            conformed(*self._arrays, self._stored_shape),
+            self._stored_shape,
+            tiles=only != across,
+            view=only != along,
+            deterministic=as_flag("deterministic", deterministic),
+        )
+        return self._unchecked(self._shape, *arrays, index)
 
     def todense(self) -> jax.Array:
         """The dense matrix. Duplicates add up as in products, so int8 weights give int32."""
@@ -134,9 +175,11 @@ class _Compressed:
         return kind((data, indices, indptr), shape=self._shape)
 
     def _multiply(self, s: Any, *, on_right: bool, initial: AnyArray | None = None) -> jax.Array:
+        data, indices, indptr = conformed(*self._arrays, self._stored_shape)
+        index = self._index.conformed(len(indices), self._stored_shape) if self._index else Index()
         return multiply(
-            conformed(*self._arrays, self._stored_shape),
-            self._stored_shape,
+            data,
+            Structure(indices, indptr, self._stored_shape, index),
             s,
             name="s",
             scatter=on_right != self._by_row,
@@ -144,10 +187,10 @@ class _Compressed:
             initial=initial,
         )
 
-    def __matmul__(self, s: ArrayLike) -> jax.Array:
+    def __matmul__(self, s: ArrayLike | PackedSpikes) -> jax.Array:
         return self._multiply(s, on_right=True)
 
-    def __rmatmul__(self, s: ArrayLike) -> jax.Array:
+    def __rmatmul__(self, s: ArrayLike | PackedSpikes) -> jax.Array:
         return self._multiply(s, on_right=False)
 
     def __repr__(self) -> str:
@@ -156,7 +199,10 @@ class _Compressed:
             hasattr(self.data, "dtype") and hasattr(self.indices, "shape") and self.indices.shape
         ):
             return f"{name}({self._arrays!r}, shape={self._shape})"  # A pytree of other things.
-        return f"{name}(shape={self._shape}, nnz={self.nnz}, dtype={self.dtype})"
+        state = ""
+        if isinstance(self._index, Index):
+            state = ", prepared" + self._index.deterministic * ", deterministic"
+        return f"{name}(shape={self._shape}, nnz={self.nnz}, dtype={self.dtype}{state})"
 
 
 class CSR(_Compressed):
@@ -203,7 +249,7 @@ class CSR(_Compressed):
     @property
     def T(self) -> "CSC":
         """The transpose, which shares this matrix's arrays."""
-        return CSC._unchecked(self._arrays, self._shape[::-1])
+        return CSC._unchecked(self._shape[::-1], *self._children)
 
 
 class CSC(_Compressed):
@@ -218,7 +264,7 @@ class CSC(_Compressed):
     @property
     def T(self) -> CSR:
         """The transpose, which shares this matrix's arrays."""
-        return CSR._unchecked(self._arrays, self._shape[::-1])
+        return CSR._unchecked(self._shape[::-1], *self._children)
 
     def tocsr(self) -> CSR:
         """The same matrix in compressed rows. This sorts the entries."""

@@ -1,9 +1,10 @@
 """The weight gradient's primitive: `left.T @ right`, sampled at the entries of a matrix.
 
-Its operands are `indices, indptr, left, right`. The sides are `[..., rows]` and `[..., columns]`,
-each bool or of the result's dtype, and their leading axes are summed over.
+Its operands are `left, right` and the leaves of the structure. The sides are `[..., rows]` and
+`[..., columns]`, each bool, bits in uint32 or of the result's dtype. Leading axes are summed over.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,40 +13,92 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jax_ops._bridge import call_in_place
+from jax_ops._bridge import call, call_in_place
 from jax_ops._primitive import Op, total
 from jax_ops._sparse import product
+from jax_ops._sparse.index import Structure
+from jax_ops._sparse.packed import unpacked
 from jax_ops._sparse.structure import coordinates
 
-
-def _abstract(indices: Any, *_: Any, dtype: np.dtype) -> Any:
-    return indices.update(dtype=dtype, weak_type=False)
-
-
-def _native(platform: str, *operands: jax.Array, dtype: np.dtype) -> jax.Array:
-    return call_in_place("csr_outer", operands, jnp.zeros(operands[0].shape, dtype))
+# Fewer vectors are added one by one. On a GPU, that is in no fixed order.
+_BATCH_FROM = {"cpu": 16, "cuda": 4}
+# Also in src/ops/sparse/outer_batch.rs.
+_CPU_LANES = 32
 
 
-def reference(*operands: jax.Array, dtype: np.dtype) -> jax.Array:
-    indices, indptr, left, right = operands
-    shape = left.shape[-1], right.shape[-1]
-    if 0 in shape:
-        return jnp.zeros(indices.shape, dtype)
-    rows, columns = coordinates(indices, indptr, shape)
-    left = left.astype(dtype).at[..., rows].get(mode="fill", fill_value=0)
-    right = right.astype(dtype).at[..., columns].get(mode="fill", fill_value=0)
+def outer(
+    structure: Structure,
+    left: jax.Array,
+    right: jax.Array,
+    *,
+    events_are_rows: bool,
+    dtype: np.dtype,
+) -> jax.Array:
+    """`events_are_rows` says that it is `left`, and not `right`, that is mostly zero."""
+    leaves, tree = jax.tree.flatten(structure)
+    return _outer(left, right, *leaves, tree=tree, events_are_rows=events_are_rows, dtype=dtype)
+
+
+def _abstract(left: Any, right: Any, *leaves: Any, tree: Any, dtype: np.dtype, **_: Any) -> Any:
+    return tree.unflatten(leaves).indices.update(dtype=dtype, weak_type=False)
+
+
+def _native(
+    platform: str,
+    left: jax.Array,
+    right: jax.Array,
+    *leaves: jax.Array,
+    tree: Any,
+    events_are_rows: bool,
+    dtype: np.dtype,
+) -> jax.Array:
+    structure, vectors = tree.unflatten(leaves), math.prod(left.shape[:-1])
+    rows, columns = structure.shape
+    needs_order = structure.index.deterministic and platform == "cuda"
+    is_batched = vectors >= (2 if needs_order else _BATCH_FROM[platform])
+    if platform == "cpu" or not is_batched:
+        left, right = unpacked(left, rows), unpacked(right, columns)
+    inputs = [structure.indices, structure.indptr, left, right]
+    if not is_batched:
+        return call_in_place("csr_outer", inputs, jnp.zeros(structure.indices.shape, dtype))
+
+    if platform == "cpu":
+        slabs = -(-vectors // _CPU_LANES)
+        scratch = jax.ShapeDtypeStruct((slabs, rows + columns, _CPU_LANES), dtype)
+    else:
+        neurons = rows if events_are_rows else columns
+        scratch = jax.ShapeDtypeStruct((neurons, -(-vectors // 32)), np.uint32)
+    results = [jax.ShapeDtypeStruct(structure.indices.shape, dtype), scratch]
+    return call(
+        "csr_outer_batch", inputs, results, columns=columns, events_are_rows=events_are_rows
+    )[0]
+
+
+def reference(
+    structure: Structure, left: jax.Array, right: jax.Array, dtype: np.dtype
+) -> jax.Array:
+    if 0 in (shape := structure.shape):
+        return jnp.zeros(structure.indices.shape, dtype)
+    rows, columns = coordinates(structure.indices, structure.indptr, shape)
+    left = unpacked(left, shape[0]).astype(dtype).at[..., rows].get(mode="fill", fill_value=0)
+    right = unpacked(right, shape[1]).astype(dtype).at[..., columns].get(mode="fill", fill_value=0)
     terms = jnp.where((left != 0) & (right != 0), left * right, 0)
     return terms.sum(axis=range(terms.ndim - 1))
 
 
+def _reference(
+    left: jax.Array, right: jax.Array, *leaves: jax.Array, tree: Any, dtype: np.dtype, **_: Any
+) -> jax.Array:
+    return reference(tree.unflatten(leaves), left, right, dtype)
+
+
 def _jvp(
-    operands: Sequence[jax.Array], tangents: Sequence[Any], _: jax.Array, *, dtype: np.dtype
+    operands: Sequence[jax.Array], tangents: Sequence[Any], _: jax.Array, tree: Any, **params: Any
 ) -> jax.Array | None:
-    indices, indptr, left, right = operands
-    d_left, d_right = tangents[2:]
+    (left, right, *leaves), (d_left, d_right) = operands, tangents[:2]
     sides = [(d_left, right), (left, d_right)]
     return total(
-        outer(indices, indptr, a, b, dtype=dtype)
+        outer(tree.unflatten(leaves), a, b, **params)
         for a, b in sides
         if a is not None and b is not None
     )
@@ -53,24 +106,33 @@ def _jvp(
 
 # With C the matrix whose weights are the cotangent, <C, left.T @ right> = <left @ C, right>. So
 # `right` gets `left @ C`, and likewise `left` gets `right @ C.T`.
-def _transpose(cotangent: jax.Array, *operands: Any, dtype: np.dtype) -> list[jax.Array | None]:
-    indices, indptr, left, right = operands
+def _transpose(
+    cotangent: jax.Array,
+    left: Any,
+    right: Any,
+    *leaves: jax.Array,
+    tree: Any,
+    events_are_rows: bool,
+    dtype: np.dtype,
+) -> list[jax.Array | None]:
     for_right = ad.is_undefined_primal(right)
-    if for_right:
-        known, shape = left, (left.shape[-1], right.aval.shape[-1])
-    else:
-        known, shape = right, (left.aval.shape[-1], right.shape[-1])
     result = product.product(
-        cotangent, indices, indptr, known, shape=shape, scatter=for_right, dtype=dtype
+        cotangent,
+        tree.unflatten(leaves),
+        left if for_right else right,
+        scatter=for_right,
+        dtype=dtype,
+        is_dense=for_right != events_are_rows,
     )
-    return [None, None, None, result] if for_right else [None, None, result, None]
+    sides = [None, result] if for_right else [result, None]
+    return [*sides, *[None] * len(leaves)]
 
 
-outer = Op(
+_outer = Op(
     "csr_outer",
     abstract=_abstract,
     native=_native,
-    reference=reference,
+    reference=_reference,
     jvp=_jvp,
     transpose=_transpose,
 )

@@ -1,12 +1,13 @@
 """The primitive behind every sparse product: `sums + spikes @ W`, or `sums + spikes @ W.T`.
 
-Its operands are `data, indices, indptr, spikes` and, optionally, `sums`. Spikes have any leading
-axes, and are bool or of the result's dtype, which is the type summed in. Data is `(nnz,)` or `()`.
+Its operands are `data, spikes`, optionally `sums`, and then the leaves of the structure. Spikes
+have any leading axes. They are bool, bits in uint32, or of the result's dtype, which is the type
+summed in. Data is `(nnz,)` or `()`.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,68 +17,121 @@ from jax.interpreters import ad
 from jax_ops._bridge import call_in_place
 from jax_ops._primitive import Axes, Op, total
 from jax_ops._sparse import outer
-from jax_ops._sparse.structure import Shape, coordinates
-
-# The most copies of the sums that CPU threads may use beside the result.
-_SPARE_SUMS = 7
-# The GPU holds the filter of `W @ s` in 32 KiB of shared memory.
-_MOST_FILTER_WORDS = 8192
+from jax_ops._sparse.index import Structure
+from jax_ops._sparse.packed import unpacked
+from jax_ops._sparse.plan import ALWAYS, NEVER, Plan
+from jax_ops._sparse.structure import coordinates
 
 
-def _result_shape(spikes: Any, shape: Shape, scatter: bool) -> tuple[int, ...]:
-    return (*spikes.shape[:-1], shape[1] if scatter else shape[0])
+class _Operands(NamedTuple):
+    """Or their avals, tangents or mapped axes."""
+
+    data: Any
+    spikes: Any
+    sums: Any
+    structure: Structure
 
 
-def _abstract(*avals: Any, shape: Shape, scatter: bool, dtype: np.dtype) -> Any:
-    spikes = avals[3]
-    return spikes.update(shape=_result_shape(spikes, shape, scatter), dtype=dtype, weak_type=False)
+def _named(operands: Sequence[Any], tree: Any) -> _Operands:
+    data, spikes, *sums = operands[: -tree.num_leaves]
+    structure = tree.unflatten(operands[-tree.num_leaves :])
+    return _Operands(data, spikes, sums[0] if sums else None, structure)
 
 
-def _scratch(
-    platform: str, vectors: int, entries: int, shape: Shape, scatter: bool, dtype: np.dtype
-) -> jax.ShapeDtypeStruct:
-    """Never more than a few values for each source."""
-    rows, columns = shape
-    if platform == "cuda" and not scatter:
-        words = min(1 << (columns // 32).bit_length(), _MOST_FILTER_WORDS)
-        return jax.ShapeDtypeStruct((vectors, words), np.uint32)
-    if platform == "cpu" and scatter and vectors == 1 and columns > 0:
-        copies = min(_SPARE_SUMS, _SPARE_SUMS * rows // columns, entries // (8 * columns))
-        return jax.ShapeDtypeStruct((copies, columns), dtype)
-    return jax.ShapeDtypeStruct((0,), dtype)
+def product(
+    data: jax.Array,
+    structure: Structure,
+    spikes: jax.Array,
+    sums: jax.Array | None = None,
+    *,
+    scatter: bool,
+    dtype: np.dtype,
+    is_dense: bool = False,
+) -> jax.Array:
+    """`scatter` says that the rows are the sources, and `is_dense` that few spikes will be zero."""
+    leaves, tree = jax.tree.flatten(structure)
+    operands = data, spikes, *([] if sums is None else [sums]), *leaves
+    return _product(*operands, tree=tree, scatter=scatter, dtype=dtype, is_dense=is_dense)
+
+
+def _result_shape(spikes: Any, structure: Structure, scatter: bool) -> tuple[int, ...]:
+    return (*spikes.shape[:-1], structure.shape[scatter])
+
+
+def _abstract(*avals: Any, tree: Any, scatter: bool, dtype: np.dtype, is_dense: bool) -> Any:
+    _, spikes, _, structure = _named(avals, tree)
+    shape = _result_shape(spikes, structure, scatter)
+    return spikes.update(shape=shape, dtype=dtype, weak_type=False)
 
 
 def _native(
-    platform: str, *operands: jax.Array, shape: Shape, scatter: bool, dtype: np.dtype
+    platform: str, *operands: jax.Array, tree: Any, scatter: bool, dtype: np.dtype, is_dense: bool
 ) -> jax.Array:
-    _, indices, _, spikes, *given = operands
-    sums = given[0] if given else jnp.zeros(_result_shape(spikes, shape, scatter), dtype)
-    vectors = math.prod(spikes.shape[:-1])
-    scratch = _scratch(platform, vectors, indices.shape[0], shape, scatter, dtype)
-    return call_in_place("csr_scatter" if scatter else "csr_gather", operands[:4], sums, [scratch])
-
-
-def reference(*operands: jax.Array, shape: Shape, scatter: bool, dtype: np.dtype) -> jax.Array:
-    data, indices, indptr, spikes, *given = operands
-    sums = given[0] if given else jnp.zeros(_result_shape(spikes, shape, scatter), dtype)
-    if 0 in shape:
+    data, spikes, sums, structure = _named(operands, tree)
+    if sums is None:
+        sums = jnp.zeros(_result_shape(spikes, structure, scatter), dtype)
+    vectors, entries, index = math.prod(spikes.shape[:-1]), len(structure.indices), structure.index
+    sources, targets = structure.shape if scatter else structure.shape[::-1]
+    if 0 in (vectors, entries, sources, targets):
         return sums
-    rows, columns = coordinates(indices, indptr, shape)
+    plan = Plan(platform, vectors, sources, targets, entries, dtype, scatter, is_dense, index)
+    if platform == "cpu":
+        spikes = unpacked(spikes, sources)
+    if plan.is_plain and spikes.dtype != np.uint32:
+        inputs = [data, structure.indices, structure.indptr, spikes]
+        return call_in_place(
+            "csr_scatter" if scatter else "csr_gather", inputs, sums, [plan.scratch]
+        )
+
+    rows = structure.indices, structure.indptr, None
+    view = index.view_indices, index.view_indptr, index.view_positions
+    by_source = (
+        (index.short_indices, index.cuts, *rows) if scatter else (None, index.view_cuts, *view)
+    )
+    by_target = view if scatter else rows
+    parts = [part if plan.busy_from > ALWAYS else None for part in by_source]
+    parts += [part if plan.busy_from < NEVER or plan.is_exact else None for part in by_target]
+    return call_in_place(
+        "csr_indexed",
+        [data, spikes, *(jnp.zeros(0, np.int32) if part is None else part for part in parts)],
+        sums,
+        [plan.scratch, *plan.survey_scratch],
+        sources=sources,
+        busy_from=plan.busy_from,
+        is_batched=plan.is_batched,
+        may_tile=plan.may_tile,
+    )
+
+
+def reference(
+    data: jax.Array, structure: Structure, spikes: jax.Array, *, scatter: bool, dtype: np.dtype
+) -> jax.Array:
+    sums = jnp.zeros(_result_shape(spikes, structure, scatter), dtype)
+    if 0 in structure.shape:
+        return sums
+    rows, columns = coordinates(structure.indices, structure.indptr, structure.shape)
     sources, targets = (rows, columns) if scatter else (columns, rows)
+    spikes = unpacked(spikes, structure.shape[not scatter])
     arriving = spikes.astype(dtype).at[..., sources].get(mode="fill", fill_value=0)
     terms = jnp.where(arriving != 0, arriving * data.astype(dtype), 0)
     return sums.at[..., targets].add(terms, mode="drop")
 
 
+def _reference(*operands: jax.Array, tree: Any, is_dense: bool, **params: Any) -> Any:
+    data, spikes, sums, structure = _named(operands, tree)
+    return total([sums, reference(data, structure, spikes, **params)])
+
+
 def _jvp(
-    operands: Sequence[jax.Array], tangents: Sequence[Any], _: jax.Array, **params: Any
+    operands: Sequence[jax.Array], tangents: Sequence[Any], _: jax.Array, tree: Any, **params: Any
 ) -> jax.Array | None:
-    data, indices, indptr, spikes = operands[:4]
-    d_data, _, _, d_spikes, *terms = tangents
-    if d_data is not None:
-        terms.append(product(d_data, indices, indptr, spikes, **params))
-    if d_spikes is not None:
-        terms.append(product(data, indices, indptr, d_spikes, **params))
+    (data, spikes, _, structure), d = _named(operands, tree), _named(tangents, tree)
+    terms = [d.sums]
+    if d.data is not None:
+        terms.append(product(d.data, structure, spikes, **params))
+    if d.spikes is not None:
+        params["is_dense"] = True
+        terms.append(product(data, structure, d.spikes, **params))
     return total(terms)
 
 
@@ -85,48 +139,50 @@ def _jvp(
 # spikes get the product in the other direction, and entry e gets s[row e] c[column e]. A shared
 # weight gets the total of those, which is <c, s @ W> at weight 1 and needs no array of entries.
 def _transpose(
-    cotangent: jax.Array, *operands: Any, shape: Shape, scatter: bool, dtype: np.dtype
+    cotangent: jax.Array, *operands: Any, tree: Any, scatter: bool, dtype: np.dtype, is_dense: bool
 ) -> list[jax.Array | None]:
-    data, indices, indptr, spikes, *sums = operands
+    data, spikes, sums, structure = _named(operands, tree)
     d_data = d_spikes = None
     if ad.is_undefined_primal(spikes):
         d_spikes = product(
-            data, indices, indptr, cotangent, shape=shape, scatter=not scatter, dtype=dtype
+            data, structure, cotangent, scatter=not scatter, dtype=dtype, is_dense=True
         )
     elif ad.is_undefined_primal(data):
         if data.aval.ndim == 0:
             one = jnp.ones((), dtype)
             arrived = product(
-                one, indices, indptr, spikes, shape=shape, scatter=scatter, dtype=dtype
+                one, structure, spikes, scatter=scatter, dtype=dtype, is_dense=is_dense
             )
             d_data = jnp.sum(arrived * cotangent)
         else:
             sides = (spikes, cotangent) if scatter else (cotangent, spikes)
-            d_data = outer.outer(indices, indptr, *sides, dtype=dtype)
+            d_data = outer.outer(structure, *sides, events_are_rows=scatter, dtype=dtype)
         d_data = d_data.astype(data.aval.dtype)
-    d_sums = [cotangent if ad.is_undefined_primal(initial) else None for initial in sums]
-    return [d_data, None, None, d_spikes, *d_sums]
+    d_sums = [] if sums is None else [cotangent if ad.is_undefined_primal(sums) else None]
+    return [d_data, d_spikes, *d_sums, *[None] * tree.num_leaves]
 
 
 def _batch(
-    operands: Sequence[jax.Array], axes: Axes, **params: Any
+    operands: Sequence[jax.Array], axes: Axes, tree: Any, **params: Any
 ) -> tuple[jax.Array, int] | None:
     """Mapped spikes become one more leading axis of the same product."""
-    if any(axis is not None for axis in axes[:3]):
+    mapped = _named(axes, tree)
+    if jax.tree.leaves((mapped.data, mapped.structure)):
         return None
     stacks = [
         x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(operands, axes, strict=True)
     ]
-    if None in axes[3:]:
-        return stacks[4] + product(*stacks[:4], **params), 0
-    return product(*stacks, **params), 0
+    data, spikes, sums, structure = _named(stacks, tree)
+    if sums is not None and None in (mapped.spikes, mapped.sums):
+        return sums + product(data, structure, spikes, **params), 0
+    return product(data, structure, spikes, sums, **params), 0
 
 
-product = Op(
+_product = Op(
     "csr_product",
     abstract=_abstract,
     native=_native,
-    reference=reference,
+    reference=_reference,
     jvp=_jvp,
     transpose=_transpose,
     batch=_batch,

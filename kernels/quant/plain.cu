@@ -118,11 +118,7 @@ __device__ void multiply(const Linear<Real>& p, u32 first_output, u32 first_row,
   Real own = 0;
 #pragma unroll
   for (int i = 0; i < Rows * kOwnOutputs; ++i) {
-    Real total = totals[i / kOwnOutputs][i % kOwnOutputs];
-#pragma unroll
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      total += __shfl_xor_sync(kAllLanes, total, distance);
-    }
+    const Real total = sum_of_lanes(totals[i / kOwnOutputs][i % kOwnOutputs]);
     if (lane == i) own = total;
   }
   const u32 row = lane / kOwnOutputs, o = lane % kOwnOutputs;

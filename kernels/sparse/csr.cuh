@@ -21,11 +21,63 @@ struct Csr {
   __device__ bool has_column(i32 column) const { return u32(column) < columns; }
 };
 
+// Where a row that begins at `start` leaves the rest of its entries to those who take chunks.
+__device__ inline i64 handover(i64 start, i64 chunk) {
+  return ((start + chunk - 1) & -chunk) + chunk;
+}
+
+// The row that holds every entry from `first` to `last`. It is outside [0, rows) if there is none.
+//
+// Interpolating takes a read or two where rows are alike. Bisecting in between bounds the rest.
+__device__ inline i64 row_holding(const Csr& csr, i64 first, i64 last) {
+  i64 low = -1, high = i64(csr.rows) + 1;
+  i64 low_offset = 0, high_offset = csr.entries;
+  for (int step = 0; high - low > 1; ++step) {
+    f32 share = __fdividef(f32((first + last) / 2 - low_offset), f32(high_offset - low_offset));
+    if (step >= 4 && step % 2 == 0) share = 0.5f;
+    const i64 row = min(max(low + i64(share * f32(high - low) + 0.5f), low + 1), high - 1);
+    const i64 start = csr.offset(row);
+    if (start <= first) {
+      low = row, low_offset = start;
+    } else if (start > last) {
+      high = row, high_offset = start;
+    } else {
+      return -1;
+    }
+  }
+  return low;
+}
+
 // One weight for each entry, or one for all.
 template <class Weight>
 struct Weights {
   const Weight* data;
+  const i32* positions;  // of each entry's weight, in a column-major view; otherwise null
+  u32 last_position;
   bool shared;
 
-  __device__ const Weight* of(i64 entry) const { return shared ? data : data + entry; }
+  __device__ Weight at_position(i32 position, bool wanted = true) const {
+    return read_if(wanted, data + min(u32(position), last_position));
+  }
+
+  __device__ Weight read(i64 entry, bool wanted = true) const {
+    if (positions) return at_position(read_if(wanted, positions + entry), wanted);
+    return read_if(wanted, shared ? data : data + entry);
+  }
+
+  // Several at once, so that their reads overlap. An entry of -1 gives zero.
+  template <int N>
+  __device__ void read(const i64 (&entries)[N], Weight (&weights)[N]) const {
+    if (positions) {
+      i32 places[N];
+#pragma unroll
+      for (int k = 0; k < N; ++k) places[k] = read_if(entries[k] >= 0, positions + entries[k]);
+#pragma unroll
+      for (int k = 0; k < N; ++k) weights[k] = at_position(places[k], entries[k] >= 0);
+    } else {
+#pragma unroll
+      for (int k = 0; k < N; ++k)
+        weights[k] = read_if(entries[k] >= 0, shared ? data : data + entries[k]);
+    }
+  }
 };

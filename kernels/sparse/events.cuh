@@ -7,6 +7,7 @@
 #pragma once
 
 #include "sparse/csr.cuh"
+#include "sparse/spikes.cuh"
 
 // kThreads and kChunk are also in src/ops/sparse/events.rs.
 constexpr int kThreads = 256;
@@ -16,10 +17,9 @@ constexpr i64 kChunk = 2048;
 // A thread takes this many entries at a time, so that their reads overlap.
 constexpr int kStrip = 4;
 
-template <class Spike>
 struct Events {
   Csr csr;
-  const Spike* spikes;  // [vectors, rows]
+  Spikes spikes;
   i64 vectors;
   i64 chunks;        // that may belong to a long row: all but the first
   u32 chunk_blocks;  // the first blocks of the grid; the rest look at sources
@@ -37,47 +37,25 @@ struct Run {
 
 // The run that a source delivers itself: its row, up to the first chunk that others take.
 template <class Sum, class Spike>
-__device__ Run<Sum> run_of_source(const Events<Spike>& events, i64 source) {
-  const Spike raw_spike = read_if(true, events.spikes + source);
-  const u32 vector = split_off_row(source, events.csr.rows);
+__device__ Run<Sum> run_of_source(const Events& events, i64 source) {
+  const Spike raw_spike = events.spikes.read<Spike>(true, source);
+  const u32 vector = split_off_row(source, events.spikes.stride);
+  if (source >= events.csr.rows) return {};
   const i64 start = events.csr.offset(source);
-  const i64 handover = ((start + kChunk - 1) & -kChunk) + kChunk;
-  const i64 end = min(events.csr.offset(source + 1), handover);
+  const i64 end = min(events.csr.offset(source + 1), handover(start, kChunk));
   const Sum spike = as<Sum>(raw_spike);
   return {start, spike, vector, spike != 0 ? u32(max(end - start, 0ll)) : 0};
 }
 
-// The row that holds every entry from `first` to `last`. It is outside [0, rows) if there is none.
-//
-// Interpolating takes a read or two where rows are alike. Bisecting in between bounds the rest.
-__device__ inline i64 row_holding(const Csr& csr, i64 first, i64 last) {
-  i64 low = -1, high = i64(csr.rows) + 1;
-  i64 low_offset = 0, high_offset = csr.entries;
-  for (int step = 0; high - low > 1; ++step) {
-    f32 share = __fdividef(f32((first + last) / 2 - low_offset), f32(high_offset - low_offset));
-    if (step >= 4 && step % 2 == 0) share = 0.5f;
-    const i64 row = min(max(low + i64(share * f32(high - low) + 0.5f), low + 1), high - 1);
-    const i64 start = csr.offset(row);
-    if (start <= first) {
-      low = row, low_offset = start;
-    } else if (start > last) {
-      high = row, high_offset = start;
-    } else {
-      return -1;
-    }
-  }
-  return low;
-}
-
 // The run that a long row has in a chunk, if that row spiked.
 template <class Sum, class Spike>
-__device__ Run<Sum> run_of_chunk(const Events<Spike>& events, i64 chunk) {
+__device__ Run<Sum> run_of_chunk(const Events& events, i64 chunk) {
   const Csr& csr = events.csr;
   const u32 vector = split_off_row(chunk, events.chunks);
   const i64 start = (chunk + 1) * kChunk;
   const i64 row = row_holding(csr, start - kChunk, start);
   if (row < 0 || row >= csr.rows) return {};
-  const Sum spike = read<Sum>(events.spikes + i64(vector) * csr.rows + row);
+  const Sum spike = as<Sum>(events.spikes.read<Spike>(true, vector * events.spikes.stride + row));
   const i64 length = min(csr.offset(row + 1) - start, kChunk);
   return {start, spike, vector, spike != 0 ? u32(length) : 0};
 }
@@ -131,7 +109,7 @@ struct RunPool {
 
 // Calls `visit(vector, spike, entries)` with up to kStrip entries of one row; -1 marks a gap.
 template <class Sum, class Spike, class Visit>
-__device__ void for_each_event(const Events<Spike>& events, Visit visit) {
+__device__ void for_each_event(const Events& events, Visit visit) {
   __shared__ RunPool<Sum> pool;
   __shared__ u16 spiked[kThreads * kSourcesPerThread];
   __shared__ u32 spike_tally;  // like RunPool::tally, never reset
@@ -145,12 +123,13 @@ __device__ void for_each_event(const Events<Spike>& events, Visit visit) {
     const i64 chunks = events.vectors * events.chunks, blocks = events.chunk_blocks;
     for (i64 first = blockIdx.x; first < chunks; first += kThreads * blocks) {
       const i64 chunk = first + threadIdx.x * blocks;
-      pool.deliver(chunk < chunks ? run_of_chunk<Sum>(events, chunk) : Run<Sum>{}, settled, visit);
+      pool.deliver(chunk < chunks ? run_of_chunk<Sum, Spike>(events, chunk) : Run<Sum>{}, settled,
+                   visit);
     }
     return;
   }
 
-  const i64 sources = events.vectors * events.csr.rows;
+  const i64 sources = events.vectors * events.spikes.stride;
   const u32 shift = events.group_shift;
   const u32 group_stride = (gridDim.x - events.chunk_blocks) << shift;
   const auto distance_to = [&](u32 slot) {
@@ -161,7 +140,7 @@ __device__ void for_each_event(const Events<Spike>& events, Visit visit) {
   // With a thread for every source there is nothing to list, and latency is all that counts.
   if (sources <= distance_to(kThreads)) {
     const i64 source = first + distance_to(threadIdx.x);
-    pool.deliver(source < sources ? run_of_source<Sum>(events, source) : Run<Sum>{}, settled,
+    pool.deliver(source < sources ? run_of_source<Sum, Spike>(events, source) : Run<Sum>{}, settled,
                  visit);
     return;
   }
@@ -172,7 +151,7 @@ __device__ void for_each_event(const Events<Spike>& events, Visit visit) {
 #pragma unroll
     for (int k = 0; k < kSourcesPerThread; ++k) {
       const i64 source = first + distance_to(k * kThreads + threadIdx.x);
-      spikes[k] = read_if(source < sources, events.spikes + source);
+      spikes[k] = events.spikes.read<Spike>(source < sources, source);
     }
     u32 active = 0;
 #pragma unroll
@@ -189,8 +168,8 @@ __device__ void for_each_event(const Events<Spike>& events, Visit visit) {
 
     for (u32 done = 0; done < count; done += kThreads) {
       const u32 i = done + threadIdx.x;
-      const auto run =
-          i < count ? run_of_source<Sum>(events, first + distance_to(spiked[i])) : Run<Sum>{};
+      const auto run = i < count ? run_of_source<Sum, Spike>(events, first + distance_to(spiked[i]))
+                                 : Run<Sum>{};
       pool.deliver(run, settled, visit);
     }
   }

@@ -3,7 +3,9 @@
 // Every index must be read, so the aim is to read little else: a bit filter in shared memory says
 // which columns may have spiked, and only those fetch their weight and their spike. Each warp takes
 // an equal span of entries, whatever rows they are in.
-#include "sparse/csr.cuh"
+#include "sparse/cursor.cuh"
+#include "sparse/spikes.cuh"
+#include "sparse/sums.cuh"
 
 // These two are also in src/ops/sparse/gather.rs.
 constexpr int kThreads = 512;
@@ -12,82 +14,45 @@ constexpr int kPerLane = 8;
 constexpr int kTile = kWarp * kPerLane;
 constexpr int kShortRow = 40;
 
-template <class Spike>
 struct Filter {
-  const Spike* spikes;  // [vectors, columns]
-  u32* bits;            // [vectors, words]; a column's bit is its index modulo 32 * words
+  Spikes spikes;
+  Destination to;
+  u32* bits;  // [vectors, words]; a column's bit is its index modulo 32 * words
   i64 vectors;
-  u32 columns;
   u32 words;  // a power of two, or 0 for no filter
 };
 
-template <class Spike, class Sum>
-__global__ void __launch_bounds__(kThreads) build_filter(const Filter<Spike> p) {
+template <class Spike>
+__global__ void __launch_bounds__(kThreads) build_filter(const Filter p) {
+  if (!p.to.is_wanted()) return;
   const i64 word = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarp;
   const i64 vector = word >> (__ffs(p.words) - 1);
   if (vector >= p.vectors) return;
   bool spiked = false;
   const u32 bit = (u32(word) & (p.words - 1)) * kWarp + threadIdx.x % kWarp;
 #pragma unroll 4
-  for (u32 column = bit; column < p.columns; column += p.words * kWarp) {
-    spiked |= read<Sum>(p.spikes + vector * p.columns + column) != 0;
+  for (u32 column = bit; column < p.spikes.size; column += p.words * kWarp) {
+    spiked |= p.spikes.read<Spike>(true, vector * p.spikes.stride + column) != Spike();
   }
   const u32 bits = __ballot_sync(kAllLanes, spiked);
   if (threadIdx.x % kWarp == 0) p.bits[word] = bits;
 }
 
-// A row and where it ends. Rows -1 and `rows` stand for entries that indptr leaves out.
-struct RowCursor {
-  i32 row;
-  i64 end;
+// One vector's sums.
+template <class Sum, bool IsExact>
+struct Sums {
+  Adder<Sum, IsExact> adder;
+  i64 first;
+  u32 rows;
 
-  __device__ static RowCursor at(const Csr& csr, i64 row) {
-    return {i32(row), row < csr.rows ? csr.offset(row + 1) : 1ll << 62};
-  }
-
-  __device__ RowCursor next(const Csr& csr) const { return at(csr, min(row + 1ll, i64(csr.rows))); }
-
-  // The row of `entry`, which a whole warp finds by looking at 32 places a step.
-  __device__ static RowCursor find(const Csr& csr, i64 entry) {
-    u32 started = 0;  // how many values of indptr are known to be at most `entry`
-    for (u32 unknown = csr.rows + 1; unknown > 0;) {
-      const u32 step = (unknown + kWarp - 1) / kWarp, place = (threadIdx.x % kWarp + 1) * step - 1;
-      const bool has_started = place < unknown && csr.offset(started + place) <= entry;
-      const u32 passed = __popc(__ballot_sync(kAllLanes, has_started)) * step;
-      started += passed;
-      unknown = min(step - 1, unknown - passed);
-    }
-    return at(csr, i64(started) - 1);
-  }
-
-  // Moves forward to the row of `entry`, in time logarithmic in the rows passed.
-  __device__ void advance(const Csr& csr, i64 entry) {
-    if (entry < end) return;
-    i64 passed = row;
-    for (i64 step = 1;; step *= 2) {
-      *this = at(csr, min(passed + step, i64(csr.rows)));
-      if (entry < end) break;
-      passed = row;
-    }
-    while (row - passed > 1) {
-      const RowCursor middle = at(csr, (passed + row) / 2);
-      if (entry < middle.end) {
-        *this = middle;
-      } else {
-        passed = middle.row;
-      }
-    }
+  __device__ void add(i32 row, Sum value) const {
+    if (value != 0 && u32(row) < rows) adder.add(first + row, value);
   }
 };
 
-template <class Sum>
-__device__ inline void add_to_row(const Csr& csr, Sum* sums, i32 row, Sum value) {
-  if (value != 0 && u32(row) < csr.rows) atomicAdd(sums + row, value);
-}
-
 // Adds each lane's value to its row, with one atomic for each stretch of lanes in the same row.
-template <class Sum>
-__device__ void add_across_warp(const Csr& csr, Sum* sums, i32 row, Sum value) {
+template <class Sum, bool IsExact>
+__device__ void add_across_warp(const Sums<Sum, IsExact>& sums, i32 row, Sum value) {
   const u32 lane = threadIdx.x % kWarp;
   const bool leads = __shfl_up_sync(kAllLanes, row, 1) != row || lane == 0;
   const u32 later_leaders = __ballot_sync(kAllLanes, leads) >> lane >> 1;
@@ -97,37 +62,34 @@ __device__ void add_across_warp(const Csr& csr, Sum* sums, i32 row, Sum value) {
     const Sum other = __shfl_down_sync(kAllLanes, value, distance);
     if (distance < stretch) value += other;
   }
-  if (leads) add_to_row(csr, sums, row, value);
+  if (leads) sums.add(row, value);
 }
 
 // The same, where all lanes are in one row.
-template <class Sum>
-__device__ void add_whole_warp(const Csr& csr, Sum* sums, i32 row, Sum value) {
-#pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  if (threadIdx.x % kWarp == 0) add_to_row(csr, sums, row, value);
+template <class Sum, bool IsExact>
+__device__ void add_whole_warp(const Sums<Sum, IsExact>& sums, i32 row, Sum value) {
+  value = sum_of_lanes(value);
+  if (threadIdx.x % kWarp == 0) sums.add(row, value);
 }
 
 // Uses up the terms of a tile with any number of rows. Each lane finds its own; all end at the
 // last's.
-template <class Sum>
-__device__ void add_short_rows(const Csr& csr, Sum* sums, RowCursor& cursor, i64 first,
-                               Sum (&terms)[kPerLane]) {
+template <class Sum, bool IsExact>
+__device__ void add_short_rows(const Csr& csr, const Sums<Sum, IsExact>& sums, RowCursor& cursor,
+                               i64 first, Sum (&terms)[kPerLane]) {
   cursor.advance(csr, first);
   Sum total = 0;
 #pragma unroll
   for (int k = 0; k < kPerLane; ++k) {
     if (terms[k] != 0 && first + k >= cursor.end) {
-      add_to_row(csr, sums, cursor.row, total);
+      sums.add(cursor.row, total);
       total = 0;
       cursor.advance(csr, first + k);
     }
     total += terms[k];
     terms[k] = 0;
   }
-  add_across_warp(csr, sums, cursor.row, total);
+  add_across_warp(sums, cursor.row, total);
   cursor.row = __shfl_sync(kAllLanes, cursor.row, kWarp - 1);
   cursor.end = __shfl_sync(kAllLanes, cursor.end, kWarp - 1);
 }
@@ -156,22 +118,24 @@ __device__ inline Columns read_columns(const Csr& csr, i64 first) {
   return columns;
 }
 
-template <class Weight, class Spike, class Sum>
+template <class Weight>
 struct Gather {
   Csr csr;
-  Weights<Weight> weights;
-  Filter<Spike> filter;
-  Sum* sums;  // [vectors, rows]
-  i64 span;   // entries for each warp, a multiple of kTile
+  Weights<Weight> weights;  // with no positions
+  Filter filter;
+  i64 span;  // entries for each warp, a multiple of kTile
   u32 blocks_per_vector;
 };
 
-template <class Weight, class Spike, class Sum>
-__global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight, Spike, Sum> p) {
+template <class Weight, class Spike, class Sum, bool IsExact>
+__global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
+  if (!p.filter.to.is_wanted()) return;
   const Csr& csr = p.csr;
   const i64 vector = blockIdx.x / p.blocks_per_vector;
-  const Spike* spikes = pinned(p.filter.spikes + vector * csr.columns);
-  Sum* sums = p.sums + vector * csr.rows;
+  const Spikes& spikes = p.filter.spikes;
+  const Sums<Sum, IsExact> sums{Adder<Sum, IsExact>(p.filter.to), vector * csr.rows, csr.rows};
+  // A filter with a bit for every column says all that there is to know of a bool.
+  const bool filter_is_all = kSame<Spike, Bool> && csr.columns <= 32 * p.filter.words;
 
   extern __shared__ u32 filter[];
   const u32 word_mask = max(p.filter.words, 1) - 1;
@@ -199,13 +163,20 @@ __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight, Spike
     Spike arriving[kPerLane];
     Weight weights[kPerLane];
     const Weight* own_weights = pinned(p.weights.data + first);
+    bool hits[kPerLane];
 #pragma unroll
     for (int k = 0; k < kPerLane; ++k) {
       const u32 column = columns.of[k];
       const u32 word = filter[column / 32 & word_mask];
-      const bool hit = (word >> column % 32 & 1) != 0 && csr.has_column(column);
-      arriving[k] = read_if(hit, spikes + column);
-      weights[k] = read_if(hit && !p.weights.shared, own_weights + k);
+      hits[k] = (word >> column % 32 & 1) != 0 && csr.has_column(column);
+      arriving[k] = Spike(hits[k]);
+      weights[k] = read_if(hits[k] && !p.weights.shared, own_weights + k);
+    }
+    if (!filter_is_all) {
+#pragma unroll
+      for (int k = 0; k < kPerLane; ++k) {
+        arriving[k] = spikes.read<Spike>(hits[k], vector * spikes.stride + columns.of[k]);
+      }
     }
     Sum terms[kPerLane];
 #pragma unroll
@@ -221,7 +192,7 @@ __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight, Spike
       for (int k = 0; k < kPerLane; ++k) {
         if (k < before_end) partial += terms[k], terms[k] = 0;
       }
-      add_whole_warp(csr, sums, cursor.row, partial);
+      add_whole_warp(sums, cursor.row, partial);
       partial = 0;
       is_short = following.end - cursor.end < kShortRow;
       cursor = following;
@@ -231,5 +202,5 @@ __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight, Spike
 #pragma unroll
     for (int k = 0; k < kPerLane; ++k) partial += terms[k];
   }
-  add_whole_warp(csr, sums, cursor.row, partial);
+  add_whole_warp(sums, cursor.row, partial);
 }

@@ -1,17 +1,17 @@
 // sums[entry] += left[:, row] . right[:, column]: an outer product, sampled at the entries.
 #include "sparse/events.cuh"
 
-template <class Left, class Right, class Sum>
+template <class Right, class Sum>
 struct Outer {
-  Events<Left> events;
+  Events events;
   const Right* right;  // [vectors, columns]
   Sum* sums;           // [entries]
 };
 
 template <class Left, class Right, class Sum>
-__global__ void __launch_bounds__(kThreads, 6) outer(const Outer<Left, Right, Sum> p) {
+__global__ void __launch_bounds__(kThreads, 6) outer(const Outer<Right, Sum> p) {
   const Csr& csr = p.events.csr;
-  for_each_event<Sum>(p.events, [&](u32 vector, Sum left, const i64(&entries)[kStrip]) {
+  for_each_event<Sum, Left>(p.events, [&](u32 vector, Sum left, const i64(&entries)[kStrip]) {
     const Right* right = p.right + i64(vector) * csr.columns;
     i32 columns[kStrip];
 #pragma unroll

@@ -1,28 +1,31 @@
 // sums += spikes @ W: each row that spiked adds its weights to its targets.
 #include "sparse/events.cuh"
+#include "sparse/sums.cuh"
 
-template <class Weight, class Spike, class Sum>
+template <class Weight>
 struct Scatter {
-  Events<Spike> events;
+  Events events;
   Weights<Weight> weights;
-  Sum* sums;  // [vectors, columns]
+  Destination to;
 };
 
-template <class Weight, class Spike, class Sum>
-__global__ void __launch_bounds__(kThreads, 6) scatter(const Scatter<Weight, Spike, Sum> p) {
+template <class Weight, class Spike, class Sum, bool IsExact>
+__global__ void __launch_bounds__(kThreads, IsExact ? 4 : 6) scatter(const Scatter<Weight> p) {
+  if (!p.to.is_wanted()) return;
   const Csr& csr = p.events.csr;
-  for_each_event<Sum>(p.events, [&](u32 vector, Sum spike, const i64(&entries)[kStrip]) {
+  const Adder<Sum, IsExact> adder(p.to);
+  for_each_event<Sum, Spike>(p.events, [&](u32 vector, Sum spike, const i64(&entries)[kStrip]) {
     i32 columns[kStrip];
     Weight weights[kStrip];
 #pragma unroll
     for (int k = 0; k < kStrip; ++k) {
       columns[k] = entries[k] < 0 ? -1 : __ldg(csr.indices + entries[k]);
-      weights[k] = read_if(entries[k] >= 0, p.weights.of(entries[k]));
     }
-    Sum* sums = p.sums + i64(vector) * csr.columns;
+    p.weights.read(entries, weights);
+    const i64 first = i64(vector) * csr.columns;
 #pragma unroll
     for (int k = 0; k < kStrip; ++k) {
-      if (csr.has_column(columns[k])) atomicAdd(sums + columns[k], as<Sum>(weights[k]) * spike);
+      if (csr.has_column(columns[k])) adder.add(first + columns[k], as<Sum>(weights[k]) * spike);
     }
   });
 }

@@ -150,6 +150,11 @@ impl Gpu {
         self.context.multiprocessors
     }
 
+    /// For one block.
+    pub fn most_shared_bytes(&self) -> usize {
+        self.context.most_shared_bytes as usize
+    }
+
     pub fn tier(&self) -> Tier {
         Tier::of(self.context.capability)
     }

@@ -11,6 +11,8 @@ pub static TARGETS: &[Target] = &[
     Target::of::<sparse::Scatter>(),
     Target::of::<sparse::Gather>(),
     Target::of::<sparse::Outer>(),
+    Target::of::<sparse::Indexed>(),
+    Target::of::<sparse::OuterBatch>(),
     Target::of::<encode::Round>(),
     Target::of::<encode::Encode>(),
     Target::of::<encode::Decode>(),

@@ -6,7 +6,9 @@ use super::shim::RawBuffer;
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Result, ensure};
 
+#[derive(Clone, Copy)]
 pub enum Host {}
+#[derive(Clone, Copy)]
 pub enum Device {}
 
 /// An address in GPU memory, laid out as a kernel's pointer.
@@ -27,6 +29,7 @@ impl DevicePointer {
 }
 
 /// A dense row-major array that XLA lends for one call.
+#[derive(Clone, Copy)]
 pub struct Buffer<'a, Memory> {
     name: &'static str,
     dtype: DType,
@@ -36,6 +39,7 @@ pub struct Buffer<'a, Memory> {
 }
 
 /// A buffer that nothing writes during the call.
+#[derive(Clone, Copy)]
 pub struct Input<'a, Memory>(pub(super) Buffer<'a, Memory>);
 
 /// A buffer that overlaps no other. Unless it is updated in place, its contents are arbitrary.

@@ -8,6 +8,7 @@ import scipy.sparse
 
 import jax_ops as jo
 from jax_ops._sparse import outer, product
+from jax_ops._sparse.index import Structure
 from tests.support import (
     assert_equal,
     entry_rows,
@@ -118,11 +119,11 @@ def every_kernel(data, indices, indptr, by_row, by_column):
 @jax.jit
 def every_reference(data, indices, indptr, by_row, by_column):
     """The plain JAX that other platforms run."""
-    options = {"shape": (by_row.shape[-1], by_column.shape[-1]), "dtype": data.dtype}
+    structure = Structure(indices, indptr, (by_row.shape[-1], by_column.shape[-1]))
     return (
-        product.reference(data, indices, indptr, by_row, scatter=True, **options),
-        product.reference(data, indices, indptr, by_column, scatter=False, **options),
-        outer.reference(indices, indptr, by_row, by_column, dtype=data.dtype),
+        product.reference(data, structure, by_row, scatter=True, dtype=data.dtype),
+        product.reference(data, structure, by_column, scatter=False, dtype=data.dtype),
+        outer.reference(structure, by_row, by_column, data.dtype),
     )
 
 

@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 import jax_ops as jo
 from tests.support import assert_equal
 
+pytestmark = pytest.mark.usefixtures("preparation")
+
 
 @pytest.mark.parametrize(
     ("outer", "inner"), list(itertools.product([jax.jacfwd, jax.jacrev], repeat=2))

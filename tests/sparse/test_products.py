@@ -19,6 +19,8 @@ from tests.support import (
     scipy_matrix,
 )
 
+pytestmark = pytest.mark.usefixtures("preparation")
+
 f16, bf16, f32, f64 = np.float16, jnp.bfloat16, np.float32, np.float64
 
 
@@ -52,7 +54,7 @@ def check_all_kernels(rng, lengths, columns, batch, dtype=bool, rate=0.4, shared
     scattered, gathered = both_products(W, by_row, by_column)
     assert_equal(scattered, by_row.astype(f64) @ reference)
     assert_equal(gathered, by_column.astype(f64) @ reference.T)
-    terms = by_row[..., entry_rows(indptr)].astype(f64) * by_column[..., indices]
+    terms = by_row[..., entry_rows(indptr)].astype(f64) * by_column[..., np.asarray(W.indices)]
     for gradient in weight_gradients(W, by_row, by_column):
         assert_equal(gradient, terms.sum(axis=None if shared else tuple(range(len(batch)))))
 
@@ -88,6 +90,31 @@ LAYOUTS = {
 )
 def test_layouts(rng, layout, options):
     check_all_kernels(rng, *LAYOUTS[layout](rng), **options)
+
+
+BATCH_LAYOUTS = {
+    "even": LAYOUTS["even"],
+    "tiny rows": lambda rng: (rng.integers(0, 3, 7000), 1000),
+    "one column": lambda rng: (rng.integers(0, 50, 300), 1),
+    "power law": lambda rng: (np.minimum(rng.zipf(1.5, 400), 5000), 3000),
+    "chunk edges": LAYOUTS["chunk edges"],
+    "several tiles": lambda rng: (rng.integers(0, 700, 160), 30_000),
+    "several tiles of rows": lambda rng: (rng.integers(0, 5, 40_000), 208),
+}
+
+
+@pytest.mark.parametrize("layout", BATCH_LAYOUTS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch": (70,), "rate": 0.005},
+        {"batch": (33,), "rate": 0.6, "dtype": f32},
+        {"batch": (16,), "rate": 0.05, "dtype": f32, "shared": True},
+    ],
+    ids=["quiet", "dense", "shared"],
+)
+def test_batch_layouts(rng, layout, options):
+    check_all_kernels(rng, *BATCH_LAYOUTS[layout](rng), **options)
 
 
 @given(
@@ -137,8 +164,10 @@ RESULTS = {
 def test_dtypes(rng, x64, weights, spikes):
     shape, result = (40, 30), RESULTS[spikes][WEIGHTS.index(weights)]
     indices, indptr = random_structure(rng, rng.integers(0, 20, 40), 30)
-    by_row, by_column = (random_spikes(rng, (2, size), spikes) for size in shape)
-    for data, offsets in (rng.integers(-99, 99, len(indices)), np.int32), (np.array(-7), np.int64):
+    each = rng.integers(-99, 99, len(indices))
+    for data, offsets, vectors in (each, np.int32, 2), (each, np.int32, 17), (-7, np.int64, 2):
+        data = np.array(data)
+        by_row, by_column = (random_spikes(rng, (vectors, size), spikes) for size in shape)
         W = jo.CSR((data.astype(weights), indices, indptr.astype(offsets)), shape=shape)
         assert (W.dtype, W.indptr.dtype) == (weights, offsets)
         dense = scipy_matrix(data, indices, indptr, shape).toarray()
@@ -199,6 +228,9 @@ def test_a_silent_source_adds_nothing_through_any_weight(dtype, weight):
         assert_equal(got, np.zeros(20))
     for got in both_products(W, first, first):
         assert_equal(got, [1] + [weight] * 19)
+    batch = np.tile([silent, first], (9, 1))
+    for got in both_products(W, batch, batch):
+        assert_equal(got, np.tile([[0] * 20, [1] + [weight] * 19], (9, 1)))
 
 
 def test_a_nan_spike_is_active_and_a_negative_zero_is_not():

@@ -8,10 +8,10 @@ use crate::simd::for_each_nonzero;
 use crate::xla::{Device, DevicePointer, Host, Input};
 
 /// The limit on rows, columns and vectors in a batch.
-const MAX_AXIS: usize = i32::MAX as usize;
+pub const MAX_AXIS: usize = i32::MAX as usize;
 
 pub struct Structure<'a, Memory> {
-    indices: Input<'a, Memory>,
+    pub indices: Input<'a, Memory>,
     indptr: Input<'a, Memory>,
     pub vectors: usize,
     pub rows: usize,
@@ -52,6 +52,17 @@ pub struct DeviceCsr {
     columns: u32,
     entries: usize,
     wide_indptr: bool,
+}
+
+impl DeviceCsr {
+    pub const NONE: Self = Self {
+        indices: DevicePointer::NULL,
+        indptr: DevicePointer::NULL,
+        rows: 0,
+        columns: 0,
+        entries: 0,
+        wide_indptr: false,
+    };
 }
 
 impl Structure<'_, Device> {
@@ -125,6 +136,12 @@ impl Csr<'_> {
         }
     }
 
+    /// The rows that have a part in `entries`.
+    pub fn rows_holding(&self, entries: &Range<usize>) -> Range<usize> {
+        let first = self.first_row_from(entries.start).saturating_sub(1);
+        first..self.first_row_from(entries.end).max(first)
+    }
+
     /// Calls `visit` with the spike of each active row, and that row's part of `entries`.
     #[inline]
     pub fn for_each_event<S: Element>(
@@ -133,8 +150,7 @@ impl Csr<'_> {
         mut entries: Range<usize>,
         mut visit: impl FnMut(S, Range<usize>),
     ) {
-        let first = self.first_row_from(entries.start).saturating_sub(1);
-        let last = self.first_row_from(entries.end).max(first);
+        let Range { start: first, end: last } = self.rows_holding(&entries);
         for_each_nonzero(&spikes[first..last], |i| {
             visit(spikes[first + i], self.take_row(first + i, &mut entries));
         });

@@ -1,8 +1,9 @@
 //! Plans a launch of `for_each_event` in `kernels/sparse/events.cuh`.
 
 use super::csr::{DeviceCsr, Structure};
+use super::spikes::{DeviceSpikes, Spikes};
 use crate::cuda::{Gpu, Grid};
-use crate::xla::{Device, DevicePointer};
+use crate::xla::Device;
 
 const THREADS: u32 = 256;
 const CHUNK: usize = 2048;
@@ -16,16 +17,16 @@ const CHUNK_BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 #[repr(C)]
 pub struct Events {
     csr: DeviceCsr,
-    spikes: DevicePointer,
+    spikes: DeviceSpikes,
     vectors: usize,
     chunks: usize,
     chunk_blocks: u32,
     group_shift: u32,
 }
 
-pub fn plan(structure: &Structure<Device>, spikes: DevicePointer, gpu: &Gpu) -> (Events, Grid) {
+pub fn plan(structure: &Structure<Device>, spikes: Spikes<Device>, gpu: &Gpu) -> (Events, Grid) {
     let Structure { vectors, rows, entries, .. } = *structure;
-    let sources = vectors * rows;
+    let sources = vectors * spikes.stride;
     let most_source_blocks = gpu.multiprocessors() * SOURCE_BLOCKS_PER_MULTIPROCESSOR;
 
     // A group of 32 reads its spikes best. Few, long rows need smaller groups to fill the device.
@@ -39,7 +40,7 @@ pub fn plan(structure: &Structure<Device>, spikes: DevicePointer, gpu: &Gpu) -> 
 
     let events = Events {
         csr: structure.on_device(),
-        spikes,
+        spikes: spikes.on_device(),
         vectors,
         chunks,
         chunk_blocks: chunk_blocks as u32,

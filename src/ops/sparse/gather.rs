@@ -6,6 +6,8 @@ use std::{array, iter};
 use super::csr::{Csr, DeviceCsr, column};
 use super::number::{Spike, Sum};
 use super::product::{CpuKernel, DeviceWeights, Product, Sources, Weight, Weights, all_types};
+use super::spikes::DeviceSpikes;
+use super::survey::{Destination, adding, each_adding};
 use crate::cuda::{Gpu, Grid, Kernel, Source, source};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -33,10 +35,10 @@ pub struct Gather;
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Filter {
-    spikes: DevicePointer,
+    spikes: DeviceSpikes,
+    to: Destination,
     bits: DevicePointer,
     vectors: usize,
-    columns: u32,
     words: u32,
 }
 
@@ -47,7 +49,6 @@ struct Parameters {
     csr: DeviceCsr,
     weights: DeviceWeights,
     filter: Filter,
-    sums: DevicePointer,
     span: usize,
     blocks_per_vector: u32,
 }
@@ -56,61 +57,77 @@ fn gather_kernel(types: [DType; 3]) -> Kernel {
     Kernel::new(SOURCE, "gather", &types)
 }
 
-fn filter_kernel(types: [DType; 3]) -> Kernel {
-    Kernel::new(SOURCE, "build_filter", &types[1..])
+fn filter_kernel(spike: DType) -> Kernel {
+    Kernel::new(SOURCE, "build_filter", &[spike])
+}
+
+/// The scratch holds the filter: for each vector, a power of two of 32-bit words.
+pub fn launch(
+    product: &Product<Device>,
+    scratch: &Output<Device>,
+    to: Destination,
+    gpu: &Gpu,
+) -> Result<()> {
+    let structure = &product.structure;
+    let (vectors, entries) = (structure.vectors, structure.entries);
+    scratch.expect_dtype(&[DType::U32])?;
+    let words = scratch.len() / vectors;
+    ensure!(words.is_power_of_two(), "scratch must be 2^k words a vector, got {words}");
+    let words = if vectors * entries < FILTER_FROM_ENTRIES { 0 } else { words };
+
+    let filter = Filter {
+        spikes: product.spikes.on_device(),
+        to,
+        bits: scratch.pointer(),
+        vectors,
+        words: words as u32,
+    };
+    let threads = THREADS as u32;
+    if words > 0 {
+        let grid = Grid::covering(vectors * words * 32, THREADS);
+        gpu.launch(filter_kernel(product.spikes.dtype()), grid, &filter)?;
+    }
+
+    // One wave of blocks for a lone vector. A batch takes several, so that the last is full enough.
+    let resident = gpu.multiprocessors() * BLOCKS_PER_MULTIPROCESSOR;
+    let most_blocks = (resident * vectors.min(4)).div_ceil(vectors);
+    let span = entries.div_ceil(most_blocks * WARPS).next_multiple_of(TILE);
+    let blocks_per_vector = entries.div_ceil(span * WARPS);
+    let parameters = Parameters {
+        csr: structure.on_device(),
+        weights: product.weights(),
+        filter,
+        span,
+        blocks_per_vector: blocks_per_vector as u32,
+    };
+    let grid =
+        Grid { blocks: vectors * blocks_per_vector, threads, shared_bytes: 4 * words.max(1) };
+    gpu.launch(adding(gather_kernel(product.types()), to.is_exact()), grid, &parameters)
 }
 
 impl Op for Gather {
     const NAME: &'static str = "csr_gather";
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        Product::new(call, Sources::Columns)?.map_or(Ok(()), |product| product.run::<Self>(pool))
+        let Some((product, outputs)) = Product::plain(call, Sources::Columns)? else {
+            return Ok(());
+        };
+        product.run::<Self>(outputs, pool)
     }
 
-    /// The scratch holds the filter: for each vector, a power of two of 32-bit words.
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let Some(product) = Product::new(call, Sources::Columns)? else { return Ok(()) };
-        let (structure, scratch) = (&product.structure, &product.scratch);
-        let (vectors, entries) = (structure.vectors, structure.entries);
-        scratch.expect_dtype(&[DType::U32])?;
-        let words = scratch.len() / vectors;
-        ensure!(words.is_power_of_two(), "scratch must be 2^k words a vector, got {words}");
-        let words = if vectors * entries < FILTER_FROM_ENTRIES { 0 } else { words };
-
-        let filter = Filter {
-            spikes: product.spikes.pointer(),
-            bits: scratch.pointer(),
-            vectors,
-            columns: structure.columns as u32,
-            words: words as u32,
+        let Some((product, [sums, scratch])) = Product::plain(call, Sources::Columns)? else {
+            return Ok(());
         };
-        let threads = THREADS as u32;
-        if words > 0 {
-            let grid = Grid::covering(vectors * words * 32, THREADS);
-            gpu.launch(filter_kernel(product.types()), grid, &filter)?;
-        }
-
-        // One wave of blocks for a lone vector. A batch takes several, so that the last is full enough.
-        let resident = gpu.multiprocessors() * BLOCKS_PER_MULTIPROCESSOR;
-        let most_blocks = (resident * vectors.min(4)).div_ceil(vectors);
-        let span = entries.div_ceil(most_blocks * WARPS).next_multiple_of(TILE);
-        let blocks_per_vector = entries.div_ceil(span * WARPS);
-        let parameters = Parameters {
-            csr: structure.on_device(),
-            weights: product.weights(),
-            filter,
-            sums: product.sums.pointer(),
-            span,
-            blocks_per_vector: blocks_per_vector as u32,
-        };
-        let grid =
-            Grid { blocks: vectors * blocks_per_vector, threads, shared_bytes: 4 * words.max(1) };
-        gpu.launch(gather_kernel(product.types()), grid, &parameters)
+        launch(&product, &scratch, Destination::new(&sums), gpu)
     }
 
     fn kernels() -> Vec<Kernel> {
-        let filters = all_types().filter(|[weight, _, sum]| weight == sum).map(filter_kernel);
-        all_types().map(gather_kernel).chain(filters).collect()
+        let filters = [DType::Bool, DType::F32, DType::F64, DType::I32].map(filter_kernel);
+        all_types()
+            .flat_map(|types| each_adding(gather_kernel(types), types[2]))
+            .chain(filters)
+            .collect()
     }
 }
 
@@ -208,6 +225,7 @@ impl<W: Copy + Sync, S: Sync> Vector<'_, W, S> {
                 let (weights, last_weights) = weights[entries].as_chunks();
                 self.sum_terms(iter::zip(sources, weights), iter::zip(last_sources, last_weights))
             }
+            Weights::Placed(_) => unreachable!("only a batch gathers from a column-major view"),
         }
     }
 

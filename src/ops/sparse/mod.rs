@@ -3,11 +3,20 @@
 mod csr;
 mod events;
 mod gather;
+mod gather_batch;
+mod indexed;
 mod number;
 mod outer;
+mod outer_batch;
 mod product;
 mod scatter;
+mod scatter_tiles;
+mod spikes;
+mod survey;
+mod turn;
 
 pub use gather::Gather;
+pub use indexed::Indexed;
 pub use outer::Outer;
+pub use outer_batch::OuterBatch;
 pub use scatter::Scatter;

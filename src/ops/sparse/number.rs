@@ -6,6 +6,7 @@ use crate::dtype::{Bool, Element};
 pub trait Sum: Element + From<u8> {
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
+    fn is_nan(self) -> bool;
 
     /// This or zero, by masking: for floats the compiler turns a select back into a branch.
     fn or_zero(self, keep: bool) -> Self;
@@ -16,6 +17,7 @@ macro_rules! float_sums {
         impl Sum for $float {
             fn plus(self, other: Self) -> Self { self + other }
             fn times(self, other: Self) -> Self { self * other }
+            fn is_nan(self) -> bool { self.is_nan() }
             fn or_zero(self, keep: bool) -> Self {
                 Self::from_bits(self.to_bits() & <$bits>::from(keep).wrapping_neg())
             }
@@ -32,6 +34,10 @@ impl Sum for i32 {
 
     fn times(self, other: Self) -> Self {
         self.wrapping_mul(other)
+    }
+
+    fn is_nan(self) -> bool {
+        false
     }
 
     fn or_zero(self, keep: bool) -> Self {
@@ -64,4 +70,10 @@ impl<A: Sum> Spike<A> for A {
     fn scale(self, weight: A) -> A {
         self.times(weight)
     }
+}
+
+pub fn count_active<S: Element>(spikes: &[S]) -> usize {
+    // In bytes, so that it vectorises.
+    let count = |some: &[S]| some.iter().map(|&spike| u8::from(spike != S::default())).sum::<u8>();
+    spikes.chunks(128).map(|some| usize::from(count(some))).sum()
 }

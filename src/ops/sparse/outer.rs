@@ -4,9 +4,10 @@
 
 use std::iter;
 
-use super::csr::{Structure, column};
+use super::csr::{Csr, Structure, column};
 use super::events::{self, Events};
 use super::number::{Spike, Sum};
+use super::spikes::Spikes;
 use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::{Bool, DType};
 use crate::error::Result;
@@ -16,30 +17,40 @@ use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
 const TASK_ENTRIES: usize = 1 << 18;
 const LEAST_TASK_WIDTH: usize = 1 << 12;
 
-const SUMS: [DType; 2] = [DType::F32, DType::F64];
+pub const SUMS: [DType; 2] = [DType::F32, DType::F64];
 
 pub struct Outer;
 
-struct Arguments<'a, Memory> {
-    structure: Structure<'a, Memory>,
-    left: Input<'a, Memory>,
-    right: Input<'a, Memory>,
-    /// Updated in place.
-    sums: Output<'a, Memory>,
+pub struct Sides<'a, Memory> {
+    pub structure: Structure<'a, Memory>,
+    pub left: Spikes<'a, Memory>,
+    pub right: Spikes<'a, Memory>,
 }
 
-impl<'a, Memory> Arguments<'a, Memory> {
-    /// `None` if the sums stay as they are.
-    fn new(call: Call<'a, Memory>) -> Result<Option<Self>> {
-        let ([indices, indptr, left, right], [sums]) =
-            call.buffers(["indices", "indptr", "left", "right"], ["sums"], 1)?;
-        let structure = Structure::new(indices, indptr, left.vectors()?, right.vectors()?)?;
+impl<'a, Memory: Copy> Sides<'a, Memory> {
+    pub fn new(
+        indices: Input<'a, Memory>,
+        indptr: Input<'a, Memory>,
+        left: Spikes<'a, Memory>,
+        right: Spikes<'a, Memory>,
+        sums: &Output<Memory>,
+    ) -> Result<Self> {
+        let structure = Structure::new(indices, indptr, left.sizes(), right.sizes())?;
         sums.expect_len(structure.entries)?;
         sums.expect_dtype(&SUMS)?;
-        left.expect_dtype(&[DType::Bool, sums.dtype()])?;
-        right.expect_dtype(&[DType::Bool, sums.dtype()])?;
-        Ok((!structure.has_no_work()).then_some(Self { structure, left, right, sums }))
+        left.buffer.expect_dtype(&[DType::Bool, DType::U32, sums.dtype()])?;
+        right.buffer.expect_dtype(&[DType::Bool, DType::U32, sums.dtype()])?;
+        Ok(Self { structure, left, right })
     }
+}
+
+/// The sums are updated in place. `None` if they stay as they are.
+fn arguments<Memory: Copy>(call: Call<Memory>) -> Result<Option<(Sides<Memory>, Output<Memory>)>> {
+    let ([indices, indptr, left, right], [sums]) =
+        call.buffers(["indices", "indptr", "left", "right"], ["sums"], 1)?;
+    let sides =
+        Sides::new(indices, indptr, Spikes::unpacked(left)?, Spikes::unpacked(right)?, &sums)?;
+    Ok((!sides.structure.has_no_work()).then_some((sides, sums)))
 }
 
 /// `Outer` in the kernel.
@@ -59,19 +70,15 @@ impl Op for Outer {
     const NAME: &'static str = "csr_outer";
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        let Some(arguments) = Arguments::new(call)? else { return Ok(()) };
-        match arguments.sums.dtype() {
-            DType::F64 => arguments.sum_in::<f64>(pool),
-            _ => arguments.sum_in::<f32>(pool),
-        }
+        arguments(call)?.map_or(Ok(()), |(sides, sums)| sides.run(ByEvents, sums, pool))
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let Some(Arguments { structure, left, right, sums }) = Arguments::new(call)? else {
+        let Some((Sides { structure, left, right }, sums)) = arguments(call)? else {
             return Ok(());
         };
-        let (events, grid) = events::plan(&structure, left.pointer(), gpu);
-        let parameters = Parameters { events, right: right.pointer(), sums: sums.pointer() };
+        let (events, grid) = events::plan(&structure, left, gpu);
+        let parameters = Parameters { events, right: right.buffer.pointer(), sums: sums.pointer() };
         gpu.launch(kernel([left.dtype(), right.dtype(), sums.dtype()]), grid, &parameters)
     }
 
@@ -82,37 +89,70 @@ impl Op for Outer {
     }
 }
 
-impl Arguments<'_, Host> {
-    fn sum_in<A: Sum>(self, pool: &Pool) -> Result<()> {
-        match (self.left.dtype(), self.right.dtype()) {
-            (DType::Bool, DType::Bool) => self.run::<Bool, Bool, A>(pool),
-            (DType::Bool, _) => self.run::<Bool, A, A>(pool),
-            (_, DType::Bool) => self.run::<A, Bool, A>(pool),
-            _ => self.run::<A, A, A>(pool),
+/// A kernel on CPU, for every combination of types.
+pub trait CpuOuter {
+    fn run<L: Spike<A>, R: Spike<A>, A: Sum>(
+        self,
+        csr: Csr,
+        left: &[L],
+        right: &[R],
+        sums: &mut [A],
+        pool: &Pool,
+    ) -> Result<()>;
+}
+
+impl Sides<'_, Host> {
+    pub fn run(self, kernel: impl CpuOuter, sums: Output<Host>, pool: &Pool) -> Result<()> {
+        match sums.dtype() {
+            DType::F64 => self.sum_in::<f64>(kernel, sums.into_slice()?, pool),
+            _ => self.sum_in::<f32>(kernel, sums.into_slice()?, pool),
         }
     }
 
+    fn sum_in<A: Sum>(self, kernel: impl CpuOuter, sums: &mut [A], pool: &Pool) -> Result<()> {
+        let (csr, left, right) = (self.structure.on_host()?, self.left.buffer, self.right.buffer);
+        match (left.dtype(), right.dtype()) {
+            (DType::Bool, DType::Bool) => {
+                kernel.run::<Bool, Bool, A>(csr, left.slice()?, right.slice()?, sums, pool)
+            }
+            (DType::Bool, _) => {
+                kernel.run::<Bool, A, A>(csr, left.slice()?, right.slice()?, sums, pool)
+            }
+            (_, DType::Bool) => {
+                kernel.run::<A, Bool, A>(csr, left.slice()?, right.slice()?, sums, pool)
+            }
+            _ => kernel.run::<A, A, A>(csr, left.slice()?, right.slice()?, sums, pool),
+        }
+    }
+}
+
+/// Visits only the rows that are active on the left.
+pub struct ByEvents;
+
+impl CpuOuter for ByEvents {
     /// Each task owns a span of the entries, and takes it through the whole batch.
-    fn run<L: Spike<A>, R: Spike<A>, A: Sum>(self, pool: &Pool) -> Result<()> {
-        let csr = self.structure.on_host()?;
-        let (left, right) = (self.left.slice::<L>()?, self.right.slice::<R>()?);
-        let width = (TASK_ENTRIES / self.structure.vectors).max(LEAST_TASK_WIDTH);
-        pool.for_each(
-            self.sums.into_slice::<A>()?.chunks_mut(width).enumerate(),
-            |(task, sums)| {
-                let first = task * width;
-                for (left, right) in iter::zip(left.chunks(csr.rows), right.chunks(csr.columns)) {
-                    csr.for_each_event(left, first..first + sums.len(), |spike, entries| {
-                        let left = spike.scale(A::from(1));
-                        let sums = &mut sums[entries.start - first..entries.end - first];
-                        for (sum, &target) in iter::zip(sums, &csr.indices[entries]) {
-                            let right = right.get(column(target)).copied().unwrap_or_default();
-                            *sum = sum.plus(right.scale_or_zero(left));
-                        }
-                    });
-                }
-            },
-        );
+    fn run<L: Spike<A>, R: Spike<A>, A: Sum>(
+        self,
+        csr: Csr,
+        left: &[L],
+        right: &[R],
+        sums: &mut [A],
+        pool: &Pool,
+    ) -> Result<()> {
+        let width = (TASK_ENTRIES / (left.len() / csr.rows)).max(LEAST_TASK_WIDTH);
+        pool.for_each(sums.chunks_mut(width).enumerate(), |(task, sums)| {
+            let first = task * width;
+            for (left, right) in iter::zip(left.chunks(csr.rows), right.chunks(csr.columns)) {
+                csr.for_each_event(left, first..first + sums.len(), |spike, entries| {
+                    let left = spike.scale(A::from(1));
+                    let sums = &mut sums[entries.start - first..entries.end - first];
+                    for (sum, &target) in iter::zip(sums, &csr.indices[entries]) {
+                        let right = right.get(column(target)).copied().unwrap_or_default();
+                        *sum = sum.plus(right.scale_or_zero(left));
+                    }
+                });
+            }
+        });
         Ok(())
     }
 }

@@ -1,12 +1,14 @@
-//! What the two directions of the product share: their arguments and their types.
+//! What the kernels of the product share: their arguments and their types.
 
 use half::{bf16, f16};
 use num_traits::AsPrimitive;
 
 use super::csr::{Csr, Structure};
-use super::number::{Spike, Sum};
+use super::number::{Spike, Sum, count_active};
+use super::spikes::Spikes;
 use crate::dtype::{Bool, DType, Element};
 use crate::error::{Error, Result, ensure};
+use crate::simd::prefetch;
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Output, Pool};
 
 /// The axis of the matrix that the spikes run along.
@@ -18,37 +20,64 @@ pub enum Sources {
 
 pub struct Product<'a, Memory> {
     pub structure: Structure<'a, Memory>,
-    data: Input<'a, Memory>,
-    pub spikes: Input<'a, Memory>,
-    /// Updated in place.
-    pub sums: Output<'a, Memory>,
-    pub scratch: Output<'a, Memory>,
+    pub data: Input<'a, Memory>,
+    /// Of each entry's weight in `data`, if the structure is a column-major view.
+    pub positions: Option<Input<'a, Memory>>,
+    pub spikes: Spikes<'a, Memory>,
+    pub sum: DType,
 }
 
-impl<'a, Memory> Product<'a, Memory> {
-    /// `None` if the sums stay as they are.
-    pub fn new(call: Call<'a, Memory>, sources: Sources) -> Result<Option<Self>> {
-        let ([data, indices, indptr, spikes], [sums, scratch]) =
-            call.buffers(["data", "indices", "indptr", "spikes"], ["sums", "scratch"], 1)?;
-        let (from, to) = (spikes.vectors()?, sums.vectors()?);
-        let structure = match sources {
-            Sources::Rows => Structure::new(indices, indptr, from, to),
-            Sources::Columns => Structure::new(indices, indptr, to, from),
-        }?;
+/// The sums, which are updated in place, and the scratch.
+type Outputs<'a, Memory> = [Output<'a, Memory>; 2];
+
+impl<'a, Memory: Copy> Product<'a, Memory> {
+    pub fn new(
+        structure: Structure<'a, Memory>,
+        data: Input<'a, Memory>,
+        spikes: Spikes<'a, Memory>,
+        sum: DType,
+    ) -> Result<Self> {
         let (entries, weights) = (structure.entries, data.len());
         ensure!(
             [1, entries].contains(&weights),
             "data must have 1 or {entries} values, got {weights}"
         );
-        let product = Self { structure, data, spikes, sums, scratch };
+        let product = Self { structure, data, positions: None, spikes, sum };
         let types = product.types();
         ensure!(all_types().any(|known| known == types), "no kernel has the types {types:?}");
-        Ok((!product.structure.has_no_work()).then_some(product))
+        Ok(product)
+    }
+
+    /// From a call with no index. `None` if the sums stay as they are.
+    pub fn plain(
+        call: Call<'a, Memory>,
+        sources: Sources,
+    ) -> Result<Option<(Self, Outputs<'a, Memory>)>> {
+        let ([data, indices, indptr, spikes], outputs) =
+            call.buffers(["data", "indices", "indptr", "spikes"], ["sums", "scratch"], 1)?;
+        let spikes = Spikes::unpacked(spikes)?;
+        let (from, to) = (spikes.sizes(), outputs[0].vectors()?);
+        let structure = match sources {
+            Sources::Rows => Structure::new(indices, indptr, from, to),
+            Sources::Columns => Structure::new(indices, indptr, to, from),
+        }?;
+        let product = Self::new(structure, data, spikes, outputs[0].dtype())?;
+        Ok((!product.structure.has_no_work()).then_some((product, outputs)))
+    }
+
+    /// Empty positions are none, and a shared weight needs none.
+    pub fn with_positions(self, positions: Input<'a, Memory>) -> Result<Self> {
+        if positions.len() == 0 || self.data.len() == 1 {
+            return Ok(self);
+        }
+        positions.expect_dtype(&[DType::I32])?;
+        positions.expect_len(self.structure.entries)?;
+        Ok(Self { positions: Some(positions), ..self })
     }
 
     /// Of the weights, the spikes and the sums.
     pub fn types(&self) -> [DType; 3] {
-        [self.data.dtype(), self.spikes.dtype(), self.sums.dtype()]
+        [self.data.dtype(), self.spikes.dtype(), self.sum]
     }
 }
 
@@ -57,12 +86,19 @@ impl<'a, Memory> Product<'a, Memory> {
 #[repr(C)]
 pub struct DeviceWeights {
     data: DevicePointer,
+    positions: DevicePointer,
+    last_position: u32,
     shared: bool,
 }
 
 impl Product<'_, Device> {
     pub fn weights(&self) -> DeviceWeights {
-        DeviceWeights { data: self.data.pointer(), shared: self.data.len() == 1 }
+        DeviceWeights {
+            data: self.data.pointer(),
+            positions: self.positions.map_or(DevicePointer::NULL, |positions| positions.pointer()),
+            last_position: u32::try_from(self.data.len() - 1).unwrap_or(u32::MAX),
+            shared: self.data.len() == 1,
+        }
     }
 }
 
@@ -73,9 +109,49 @@ impl<A: Sum, W: Element + AsPrimitive<A>> Weight<A> for W {}
 pub enum Weights<'a, W> {
     Shared(W),
     Each(&'a [W]),
+    Placed(Placed<'a, W>),
 }
 
-/// One direction of the product on CPU, for every combination of types.
+#[derive(Clone, Copy)]
+pub struct Placed<'a, W> {
+    data: &'a [W],
+    positions: &'a [i32],
+}
+
+impl<W: Element> Weights<'_, W> {
+    #[inline(always)]
+    fn find(&self, entry: usize) -> Option<&W> {
+        match self {
+            Self::Shared(weight) => Some(weight),
+            Self::Each(each) => each.get(entry),
+            Self::Placed(placed) => placed.data.get(*placed.positions.get(entry)? as u32 as usize),
+        }
+    }
+
+    #[inline(always)]
+    pub fn at(&self, entry: usize) -> W {
+        self.find(entry).copied().unwrap_or_default()
+    }
+
+    /// The same, while starting to load the weight of a `later` entry.
+    #[inline(always)]
+    pub fn fetching(&self, entry: usize, later: usize) -> W {
+        self.find(later).inspect(|weight| prefetch(*weight));
+        self.at(entry)
+    }
+
+    /// Starts loading what is stored in the order of the entries.
+    #[inline(always)]
+    pub fn fetch_line(&self, entry: usize) {
+        match self {
+            Self::Shared(_) => {}
+            Self::Each(each) => prefetch(&each[entry]),
+            Self::Placed(placed) => prefetch(&placed.positions[entry]),
+        }
+    }
+}
+
+/// One kernel of the product on CPU, for every combination of types.
 pub trait CpuKernel {
     fn run<W: Weight<A>, S: Spike<A>, A: Sum>(
         csr: Csr,
@@ -88,13 +164,31 @@ pub trait CpuKernel {
 }
 
 impl Product<'_, Host> {
-    fn run_as<K: CpuKernel, W: Weight<A>, S: Spike<A>, A: Sum>(self, pool: &Pool) -> Result<()> {
-        let weights = match self.data.slice::<W>()? {
-            &[weight] => Weights::Shared(weight),
-            each => Weights::Each(each),
+    pub fn active_thousandths(&self) -> Result<usize> {
+        let spikes = self.spikes.buffer;
+        let active = match spikes.dtype() {
+            DType::F32 => count_active(spikes.slice::<f32>()?),
+            DType::F64 => count_active(spikes.slice::<f64>()?),
+            DType::I32 => count_active(spikes.slice::<i32>()?),
+            _ => count_active(spikes.slice::<Bool>()?),
         };
-        let (spikes, sums) = (self.spikes.slice::<S>()?, self.sums.into_slice::<A>()?);
-        K::run(self.structure.on_host()?, weights, spikes, sums, self.scratch, pool)
+        Ok(1000 * active / spikes.len())
+    }
+
+    fn run_as<K: CpuKernel, W: Weight<A>, S: Spike<A>, A: Sum>(
+        self,
+        [sums, scratch]: Outputs<Host>,
+        pool: &Pool,
+    ) -> Result<()> {
+        let weights = match (self.data.slice::<W>()?, self.positions) {
+            (&[weight], _) => Weights::Shared(weight),
+            (each, None) => Weights::Each(each),
+            (data, Some(positions)) => {
+                Weights::Placed(Placed { data, positions: positions.slice()? })
+            }
+        };
+        let (spikes, sums) = (self.spikes.buffer.slice::<S>()?, sums.into_slice::<A>()?);
+        K::run(self.structure.on_host()?, weights, spikes, sums, scratch, pool)
     }
 }
 
@@ -107,14 +201,14 @@ macro_rules! types {
         }
 
         impl Product<'_, Host> {
-            pub fn run<K: CpuKernel>(self, pool: &Pool) -> Result<()> {
+            pub fn run<K: CpuKernel>(self, outputs: Outputs<Host>, pool: &Pool) -> Result<()> {
                 match self.types() {
                     $($(
                         [<$weight>::DTYPE, DType::Bool, <$sum>::DTYPE] => {
-                            self.run_as::<K, $weight, Bool, $sum>(pool)
+                            self.run_as::<K, $weight, Bool, $sum>(outputs, pool)
                         }
                         [<$weight>::DTYPE, _, <$sum>::DTYPE] => {
-                            self.run_as::<K, $weight, $sum, $sum>(pool)
+                            self.run_as::<K, $weight, $sum, $sum>(outputs, pool)
                         }
                     )+)+
                     types => Err(Error::bug(format_args!("the types {types:?} were let through"))),

@@ -7,11 +7,12 @@ use super::csr::{Csr, column};
 use super::events::{self, Events};
 use super::number::{Spike, Sum};
 use super::product::{CpuKernel, DeviceWeights, Product, Sources, Weight, Weights, all_types};
+use super::survey::{Destination, adding, each_adding};
 use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::simd::prefetch;
-use crate::xla::{Call, Device, DevicePointer, Host, Op, Output, Pool};
+use crate::xla::{Call, Device, Host, Op, Output, Pool};
 
 /// Entries that make a CPU task worth handing to another thread.
 const TASK_ENTRIES: usize = 1 << 15;
@@ -27,30 +28,36 @@ pub struct Scatter;
 struct Parameters {
     events: Events,
     weights: DeviceWeights,
-    sums: DevicePointer,
+    to: Destination,
 }
 
 fn kernel(types: [DType; 3]) -> Kernel {
     Kernel::new(source!("sparse/scatter.cu"), "scatter", &types)
 }
 
+pub fn launch(product: &Product<Device>, to: Destination, gpu: &Gpu) -> Result<()> {
+    let (events, grid) = events::plan(&product.structure, product.spikes, gpu);
+    let parameters = Parameters { events, weights: product.weights(), to };
+    gpu.launch(adding(kernel(product.types()), to.is_exact()), grid, &parameters)
+}
+
 impl Op for Scatter {
     const NAME: &'static str = "csr_scatter";
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        Product::new(call, Sources::Rows)?.map_or(Ok(()), |product| product.run::<Self>(pool))
+        let Some((product, outputs)) = Product::plain(call, Sources::Rows)? else { return Ok(()) };
+        product.run::<Self>(outputs, pool)
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let Some(product) = Product::new(call, Sources::Rows)? else { return Ok(()) };
-        let (events, grid) = events::plan(&product.structure, product.spikes.pointer(), gpu);
-        let parameters =
-            Parameters { events, weights: product.weights(), sums: product.sums.pointer() };
-        gpu.launch(kernel(product.types()), grid, &parameters)
+        let Some((product, [sums, _])) = Product::plain(call, Sources::Rows)? else {
+            return Ok(());
+        };
+        launch(&product, Destination::new(&sums), gpu)
     }
 
     fn kernels() -> Vec<Kernel> {
-        all_types().map(kernel).collect()
+        all_types().flat_map(|types| each_adding(kernel(types), types[2])).collect()
     }
 }
 
@@ -170,9 +177,7 @@ impl<W: Copy + Sync> Matrix<'_, W> {
         let mut fetch_line = || {
             if let Some(entry) = lines.next() {
                 prefetch(&self.csr.indices[entry]);
-                if let Weights::Each(weights) = self.weights {
-                    prefetch(&weights[entry]);
-                }
+                self.weights.fetch_line(entry);
             }
         };
         fetch_line();
@@ -201,6 +206,17 @@ impl<W: Copy + Sync> Matrix<'_, W> {
                     iter::zip(targets, weights).for_each(&mut add);
                 }
                 iter::zip(last_targets, last_weights).for_each(add);
+            }
+            // These weights lie far apart. A short loop keeps many of their reads under way.
+            Weights::Placed(_) => {
+                for first in entries.clone().step_by(LINE) {
+                    fetch_line();
+                    for entry in first..entries.end.min(first + LINE) {
+                        let weight =
+                            self.weights.fetching(entry, (entry + 2 * LINE).min(entries.end - 1));
+                        add(self.csr.indices[entry], spike.scale(weight.as_()));
+                    }
+                }
             }
         }
     }

@@ -1,0 +1,91 @@
+"""Spikes that are packed into bits."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_ops._arrays import AnyArray, as_array, as_size, to_jax
+from jax_ops._sparse.structure import MAX_AXIS
+
+
+class PackedSpikes:
+    """Bool spikes `[..., size]` as bits, to stand in their place in a sparse product. A pytree.
+
+    Args:
+        words: uint32 `[..., ceil(size / 32)]`, least significant bit first, as in a packed train.
+            Bits past `size` never count.
+
+    >>> from jax_ops import CSR
+    >>> (PackedSpikes(np.uint32([0b101]), 3) @ CSR.fromdense([[1.0], [2.0], [4.0]])).tolist()
+    [5.0]
+    """
+
+    __module__ = "jax_ops"
+    _words: Any
+    _size: int
+
+    def __init__(self, words: ArrayLike, size: int) -> None:
+        self._size = as_size("size", size, 0, MAX_AXIS)
+        self._words = to_jax("words", _checked(words, self._size))
+
+    @classmethod
+    def _unchecked(cls, size: int, leaves: Any) -> Self:
+        spikes = object.__new__(cls)
+        (spikes._words,), spikes._size = leaves, size
+        return spikes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"words": self._words, "size": self._size}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._words, self._size = state["words"], state["size"]
+
+    @property
+    def words(self) -> jax.Array:
+        return self._words
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the spikes, not the words."""
+        return (*self._words.shape[:-1], self._size)
+
+    def unpack(self) -> jax.Array:
+        """The spikes as bools."""
+        return unpacked(words_of(self), self._size)
+
+    def __repr__(self) -> str:
+        return f"PackedSpikes({self._words!r}, {self._size})"
+
+
+jax.tree_util.register_pytree_with_keys(
+    PackedSpikes,
+    lambda spikes: ([(jax.tree_util.GetAttrKey("words"), spikes._words)], spikes._size),
+    PackedSpikes._unchecked,
+)
+
+
+def _checked(value: Any, size: int) -> AnyArray:
+    words = as_array("words", value)
+    if words.dtype != np.uint32:
+        raise TypeError(f"words must be uint32, got dtype {words.dtype}")
+    if words.shape[-1:] != (count := -(-size // 32),):
+        raise ValueError(
+            f"words must have shape (..., {count}) for {size} spikes, got {words.shape}"
+        )
+    return words
+
+
+def words_of(spikes: PackedSpikes) -> jax.Array:
+    """Checked again, since `vmap` or `jax.tree.map` may have changed them."""
+    return to_jax("words", _checked(spikes._words, spikes._size))
+
+
+def unpacked(spikes: jax.Array, size: int) -> jax.Array:
+    """Inside the sparse primitives, uint32 means packed. Other spikes stay as they are."""
+    if spikes.dtype != np.uint32:
+        return spikes
+    bits = (spikes[..., None] >> np.arange(32, dtype=np.uint32).reshape(*[1] * spikes.ndim, 32)) & 1
+    return jnp.reshape(bits != 0, (*spikes.shape[:-1], 32 * spikes.shape[-1]))[..., :size]

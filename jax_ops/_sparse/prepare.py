@@ -1,0 +1,141 @@
+"""Builds an `Index`. Concrete structure is sorted on the host, in linear time."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_ops._arrays import is_concrete
+from jax_ops._sparse.index import Index
+from jax_ops._sparse.structure import MAX_AXIS, Arrays, Shape, checked, coordinates
+
+# A tile of the kernel is a whole number of pieces, and must fit shared memory.
+_PIECE_WIDTHS = 1024, 2048, 4096, 8192
+# With these, an index takes at most 12 bytes an entry: 10, half a byte for each set of cuts, and
+# one for the view's indptr.
+_ENTRIES_PER_CUT = 8
+_ENTRIES_PER_COLUMN = 4
+# One block of threads takes a row's whole run in a tile. Only duplicates can make it this long.
+_LONGEST_RUN = 2 * _PIECE_WIDTHS[-1]
+
+# Indices, indptr and positions.
+View = tuple[Any, Any, Any]
+
+
+def prepare(
+    arrays: Arrays, shape: Shape, *, tiles: bool, view: bool, deterministic: bool
+) -> tuple[Arrays, Index]:
+    """The arrays with each row in the order of its columns, and their index."""
+    data, indices, indptr = arrays
+    if (entries := len(indices)) > MAX_AXIS:
+        raise ValueError(f"prepare takes at most {MAX_AXIS} entries, got {entries}")
+    if 0 in (entries, *shape):
+        return arrays, Index(deterministic=deterministic)
+    # Exact sums fall back on the matrix by target, in either direction.
+    view = deterministic or (view and entries >= _ENTRIES_PER_COLUMN * shape[1])
+    sort = _sort_on_host if is_concrete(indices) and is_concrete(indptr) else _sort_traced
+    order, indices, columns = sort(indices, indptr, shape, view)
+    if order is not None and data.shape == indices.shape:
+        data = data.at[order].get(unique_indices=True)
+
+    parts: dict[str, Any] = {}
+    with jax.ensure_compile_time_eval():
+        if tiles and (cuts := _cuts(indices, indptr, shape)) is not None:
+            parts |= {"short_indices": _shorten(indices, shape[1]), "cuts": cuts}
+        if columns is not None:
+            parts |= zip(("view_indices", "view_indptr", "view_positions"), columns, strict=True)
+            parts["view_cuts"] = _cuts(columns[0], columns[1], shape[::-1])
+    # Checkpoint libraries refuse empty arrays.
+    parts = {name: part for name, part in parts.items() if part is not None and part.size}
+    return (data, indices, indptr), Index(**parts, deterministic=deterministic)
+
+
+def _sort_on_host(
+    indices: jax.Array, indptr: jax.Array, shape: Shape, view: bool
+) -> tuple[jax.Array | None, jax.Array, View | None]:
+    import scipy.sparse
+
+    def beside_indices(array: np.ndarray) -> jax.Array:
+        is_placed = indices.committed and len(indices.devices()) == 1
+        return jax.device_put(np.asarray(array, np.int32), indices.sharding if is_placed else None)
+
+    with jax.ensure_compile_time_eval():
+        checked(0, indices, indptr, shape)  # SciPy would crash on a malformed matrix.
+        entries = np.arange(len(indices), dtype=np.int32)
+        stored = (np.asarray(array, np.int32) for array in (indices, indptr))
+        by_row, order = scipy.sparse.csr_array((entries, *stored), shape=shape), None
+        if not by_row.has_sorted_indices:
+            # Two counting sorts are stable, but take memory for each column.
+            if shape[1] <= len(entries):
+                moved = by_row.tocsc().tocsr().data
+            else:
+                moved = np.lexsort((by_row.indices, by_row.tocoo().row))
+            by_row = scipy.sparse.csr_array((entries, by_row.indices[moved], by_row.indptr), shape)
+            order, indices = beside_indices(moved), beside_indices(by_row.indices)
+        if not view:
+            return order, indices, None
+        by_column = by_row.tocsc()
+        rows, starts, positions = by_column.indices, by_column.indptr, by_column.data
+        return (
+            order,
+            indices,
+            (beside_indices(rows), beside_indices(starts), beside_indices(positions)),
+        )
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _sort_traced(
+    indices: jax.Array, indptr: jax.Array, shape: Shape, view: bool
+) -> tuple[jax.Array | None, jax.Array, View | None]:
+    """Entries outside the matrix stay outside: bad columns end their row, and miss the view."""
+    entries = jnp.arange(len(indices), dtype=np.int32)
+    rows = jnp.searchsorted(indptr, entries, side="right")
+    _, unsigned, order = lax.sort((rows, indices.view(np.uint32), entries), num_keys=2)
+    indices = unsigned.view(np.int32)
+    if not view:
+        return order, indices, None
+    rows, columns = coordinates(indices, indptr, shape)
+    columns, rows, positions = lax.sort((columns, rows.astype(np.int32), entries))
+    starts = jnp.searchsorted(columns, jnp.arange(shape[1] + 1)).astype(np.int32)
+    return order, indices, (rows, starts, positions)
+
+
+@partial(jax.jit, static_argnums=1)
+def _shorten(indices: jax.Array, columns: int) -> jax.Array:
+    # A bad column stays just outside the last tile.
+    return jnp.minimum(indices.view(np.uint32), columns).astype(np.uint16)
+
+
+def _cuts(indices: jax.Array, indptr: jax.Array, shape: Shape) -> jax.Array | None:
+    """None if the matrix is too sparse for tiles, or has too many duplicates."""
+    rows, columns = shape
+    most = len(indices) // (_ENTRIES_PER_CUT * rows)
+    width = next((width for width in _PIECE_WIDTHS if (columns - 1) // width <= most), None)
+    if width is None:
+        return None
+    cuts = _first_at_least(indices, indptr, np.arange(width, columns, width, dtype=np.uint32))
+    if is_concrete(cuts):
+        offsets = np.asarray(indptr)
+        if np.diff(np.vstack([offsets[:-1], cuts, offsets[1:]]), axis=0).max() > _LONGEST_RUN:
+            return None
+    return cuts
+
+
+@jax.jit
+def _first_at_least(indices: jax.Array, indptr: jax.Array, columns: jax.Array) -> jax.Array:
+    """For each of `columns` and each sorted row, the first entry in that column or a later one."""
+    offsets = jnp.clip(indptr, 0, len(indices)).astype(np.int32)
+    # Derived from the indices, so that under `shard_map` they vary as the loop's results do.
+    zeros = jnp.broadcast_to(0 * indices[0], (len(columns), 1))
+
+    def halve(bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        is_before = (low < high) & (indices.view(np.uint32)[middle] < columns[:, None])
+        return jnp.where(is_before, middle + 1, low), jnp.where(is_before, high, middle)
+
+    bounds = zeros + offsets[:-1], zeros + offsets[1:]
+    return lax.while_loop(lambda bounds: jnp.any(bounds[0] < bounds[1]), halve, bounds)[0]

@@ -1,0 +1,150 @@
+//! `sums += spikes @ W`, given the matrix by source, by target or both.
+//!
+//! By source, spikes are scattered, at a cost that follows activity. By target they are gathered,
+//! which wins once `busy_from` thousandths of the sources are active. Whatever is not given is empty,
+//! and `jax_ops/_sparse/plan.py` decides what to give.
+
+use super::csr::{MAX_AXIS, Structure};
+use super::gather::{self, Gather};
+use super::gather_batch::{self, GatherBatch};
+use super::product::Product;
+use super::scatter::{self, Scatter};
+use super::scatter_tiles::{self, Tiling};
+use super::spikes::Spikes;
+use super::survey::{self, Destination, Survey, When};
+use crate::cuda::{Gpu, Kernel};
+use crate::error::{Result, ensure};
+use crate::xla::{Call, Device, Host, Op, Output, Pool};
+
+/// A `busy_from` that no activity reaches. The matrix by target then serves only exact sums.
+const NEVER: usize = 1001;
+
+pub struct Indexed;
+
+struct Arguments<'a, Memory> {
+    by_source: Option<Product<'a, Memory>>,
+    tiling: Tiling<'a, Memory>,
+    by_target: Option<Product<'a, Memory>>,
+    busy_from: usize,
+    /// Whether gathering takes all vectors at once.
+    is_batched: bool,
+    /// Updated in place.
+    sums: Output<'a, Memory>,
+    scratch: Output<'a, Memory>,
+    /// For a GPU's survey. Sums are exact if there are digits.
+    findings: Output<'a, Memory>,
+    digits: Output<'a, Memory>,
+}
+
+impl<'a, Memory: Copy> Arguments<'a, Memory> {
+    fn new(call: Call<'a, Memory>) -> Result<Self> {
+        let (sources, busy_from) =
+            (call.size("sources", 1..=MAX_AXIS)?, call.size("busy_from", 0..=NEVER)?);
+        let is_batched = call.size("is_batched", 0..=1)? == 1;
+        let inputs = [
+            "data",
+            "spikes",
+            "short columns",
+            "cuts",
+            "indices by source",
+            "indptr by source",
+            "positions by source",
+            "indices by target",
+            "indptr by target",
+            "positions by target",
+        ];
+        let ([data, spikes, short_columns, cuts, views @ ..], [sums, scratch, findings, digits]) =
+            call.buffers(inputs, ["sums", "scratch", "findings", "digits"], 1)?;
+        let spikes = Spikes::new(spikes, sources)?;
+        let (from, to) = (spikes.sizes(), sums.vectors()?);
+        let view = |first: usize, by_row, by_column| {
+            let [indices, indptr, positions] = [0, 1, 2].map(|i| views[first + i]);
+            if indptr.len() == 0 {
+                return Ok(None);
+            }
+            let structure = Structure::new(indices, indptr, by_row, by_column)?;
+            ensure!(!structure.has_no_work(), "the product must not be empty");
+            Product::new(structure, data, spikes, sums.dtype())?.with_positions(positions).map(Some)
+        };
+        let (by_source, by_target) = (view(0, from, to)?, view(3, to, from)?);
+        let needs_targets = busy_from < NEVER || digits.len() > 0;
+        ensure!(
+            by_source.is_some() == (busy_from > 0),
+            "busy_from must be 0 exactly when there is no matrix by source"
+        );
+        ensure!(by_target.is_some() || !needs_targets, "the matrix must be given by target");
+        let is_view = by_target.as_ref().is_some_and(|product| product.positions.is_some());
+        ensure!(
+            is_batched || busy_from == NEVER || !is_view,
+            "only a batch gathers from a column-major view"
+        );
+        let tiling = Tiling { short_columns, cuts };
+        Ok(Self {
+            by_source,
+            tiling,
+            by_target,
+            busy_from,
+            is_batched,
+            sums,
+            scratch,
+            findings,
+            digits,
+        })
+    }
+}
+
+impl Op for Indexed {
+    const NAME: &'static str = "csr_indexed";
+
+    fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
+        let Arguments { by_source, by_target, busy_from, is_batched, sums, scratch, .. } =
+            Arguments::new(call)?;
+        match (by_source, by_target) {
+            (Some(product), _)
+                if busy_from == NEVER || product.active_thousandths()? < busy_from =>
+            {
+                product.run::<Scatter>([sums, scratch], pool)
+            }
+            (_, Some(product)) if is_batched => product.run::<GatherBatch>([sums, scratch], pool),
+            (_, product) => {
+                product.expect("`new` has checked").run::<Gather>([sums, scratch], pool)
+            }
+        }
+    }
+
+    fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
+        let may_tile = call.size("may_tile", 0..=1)? == 1;
+        let arguments = Arguments::new(call)?;
+        let Arguments { by_source, by_target, busy_from, sums, scratch, findings, digits, .. } =
+            &arguments;
+        let is_choice = (1..NEVER).contains(busy_from);
+        let counted = by_source.as_ref().filter(|_| is_choice);
+        let surveyed = by_target.as_ref().filter(|_| is_choice || digits.len() > 0);
+        let survey = surveyed
+            .map(|product| Survey::launch(counted, product, [sums, findings, digits], gpu))
+            .transpose()?;
+
+        let destination = |when, product: &Product<Device>| {
+            let mut to = survey.map_or(Destination::new(sums), |survey| survey.to);
+            let entries = product.structure.vectors * product.structure.entries;
+            to.busy_from = entries as f32 * *busy_from as f32 / 1000.0;
+            to.when = if is_choice { when } else { When::Always };
+            to
+        };
+        if let Some(product) = by_source {
+            let to = destination(When::Quiet, product);
+            if !(may_tile && scatter_tiles::launch(product, arguments.tiling, to, gpu)?) {
+                scatter::launch(product, to, gpu)?;
+            }
+        }
+        if let Some(product) = by_target.as_ref().filter(|_| *busy_from < NEVER) {
+            let launch = if arguments.is_batched { gather_batch::launch } else { gather::launch };
+            launch(product, scratch, destination(When::Busy, product), gpu)?;
+        }
+        survey.zip(surveyed).map_or(Ok(()), |(survey, product)| survey.finish(product.types(), gpu))
+    }
+
+    fn kernels() -> Vec<Kernel> {
+        survey::kernels().chain(scatter_tiles::kernels()).chain(gather_batch::kernels()).collect()
+    }
+}
