@@ -22,3 +22,12 @@ template <class T>
 __device__ inline T read_written_if(bool wanted, const T* address, T otherwise = {}) {
   return wanted ? *address : otherwise;
 }
+
+// For a kernel that may have no need to wait. It lets the next one start at once, and its first
+// block waits on the way out, so that what follows still finds every earlier kernel ended.
+struct Chained {
+  __device__ Chained() { let_next_kernel_start(); }
+  __device__ ~Chained() {
+    if (blockIdx.x == 0) wait_for_earlier_kernel();
+  }
+};

@@ -89,7 +89,7 @@ def preparation(request, monkeypatch):
     monkeypatch.setattr(matrix._Compressed, "__init__", build_and_prepare)
     monkeypatch.setattr("jax_ops._sparse.prepare._ENTRIES_PER_COLUMN", 0)
     monkeypatch.setattr("jax_ops._sparse.plan._TILES_FROM_ENTRIES", 0)
-    monkeypatch.setattr("jax_ops._sparse.plan._SURVEY_FROM_ENTRIES", 0)
+    monkeypatch.setattr("jax_ops._sparse.plan._CHOICE_FROM_ENTRIES", 0)
 
 
 def jitted_with_options(function):

@@ -19,8 +19,9 @@ class Index:
     entry at which each row, or each column of the view, reaches each piece after the first.
     """
 
-    # The low 16 bits of `indices`.
+    # The low 16 bits of `indices`, and the next two bits of every whole eight of them.
     short_indices: Any = None
+    high_bits: Any = None
     cuts: Any = None
     # The column-major view, with the place of each entry's weight in `data`.
     view_indices: Any = None
@@ -41,6 +42,7 @@ class Index:
         rows, columns = shape
         expected = {
             "short_indices": (entries,),
+            "high_bits": (entries // 8,),
             "cuts": (*np.shape(self.cuts)[:1], rows),
             "view_indices": (entries,),
             "view_indptr": (columns + 1,),
@@ -51,7 +53,7 @@ class Index:
         for name, sizes in expected.items():
             if (array := getattr(self, name)) is None:
                 continue
-            dtype = np.dtype(np.uint16 if name == "short_indices" else np.int32)
+            dtype = np.dtype(np.uint16 if name in ("short_indices", "high_bits") else np.int32)
             got = getattr(array, "dtype", type(array).__name__), np.shape(array)
             if got != (dtype, sizes):
                 raise ValueError(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jax_ops._bridge import call, call_in_place
+from jax_ops._bridge import call_in_place
 from jax_ops._primitive import Op, total
 from jax_ops._sparse import product
 from jax_ops._sparse.index import Structure
@@ -59,8 +59,9 @@ def _native(
     if platform == "cpu" or not is_batched:
         left, right = unpacked(left, rows), unpacked(right, columns)
     inputs = [structure.indices, structure.indptr, left, right]
+    sums = jnp.zeros(structure.indices.shape, dtype)
     if not is_batched:
-        return call_in_place("csr_outer", inputs, jnp.zeros(structure.indices.shape, dtype))
+        return call_in_place("csr_outer", inputs, sums)
 
     if platform == "cpu":
         slabs = -(-vectors // _CPU_LANES)
@@ -68,10 +69,9 @@ def _native(
     else:
         neurons = rows if events_are_rows else columns
         scratch = jax.ShapeDtypeStruct((neurons, -(-vectors // 32)), np.uint32)
-    results = [jax.ShapeDtypeStruct(structure.indices.shape, dtype), scratch]
-    return call(
-        "csr_outer_batch", inputs, results, columns=columns, events_are_rows=events_are_rows
-    )[0]
+    return call_in_place(
+        "csr_outer_batch", inputs, sums, [scratch], columns=columns, events_are_rows=events_are_rows
+    )
 
 
 def reference(

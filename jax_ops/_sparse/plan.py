@@ -12,13 +12,13 @@ ALWAYS, NEVER = 0, 1001
 
 # Up to this many entries, weights stay in the cache, and reading them out of order is cheap.
 _CACHED_ENTRIES = {"cpu": 1 << 21, "cuda": 1 << 23}
-# Thousandths of the sources at which gathering wins: for cached weights, and for others.
-_BUSY_FROM = {"cpu": (300, 80), "cuda": (150, 60)}
-_BATCH_BUSY_FROM = {"cpu": (25, 10), "cuda": (25, 25)}
-# On CPU, a batch that could scatter along its rows gathers from the view beyond these.
-_VIEW_BUSY_FROM = 80, 300
-# Below this many entries over a whole batch, a GPU's survey takes longer than it can save.
-_SURVEY_FROM_ENTRIES = 1 << 22
+# Thousandths of the sources from which gathering wins: for one vector, for a full slab, and for a
+# slab that gathers from the view instead of scattering along rows. Pairs are for cached weights,
+# and for others.
+_BUSY_FROM, _BATCH_BUSY_FROM, _VIEW_BUSY_FROM = (150, 45), 15, 50
+_CPU_BUSY_FROM, _CPU_BATCH_BUSY_FROM, _CPU_VIEW_BUSY_FROM = (300, 80), (25, 10), (80, 300)
+# Below this many entries over a whole batch, a GPU loses more by launching both than it can save.
+_CHOICE_FROM_ENTRIES = 1 << 22
 # Vectors from which gathering takes a whole batch at once. A GPU's filter skips most weights of a
 # single vector, unless that is dense.
 _BATCH_FROM = {"cpu": 3, "cuda": 16}
@@ -32,7 +32,7 @@ _UNCUT_TILES_FROM_VECTORS = 16
 _SPARE_SUMS = 7
 # The GPU holds the filter of `W @ s` in 32 KiB of shared memory.
 _MOST_FILTER_WORDS = 8192
-_FINDING_WORDS = 128 * 4
+_FINDING_WORDS = 128 * 2
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class Plan:
     scatter: bool
     # Whether the spikes are a tangent or a cotangent, which has few zeros.
     is_dense: bool
+    is_graded: bool
     index: Index
 
     @property
@@ -60,9 +61,14 @@ class Plan:
         return self.vectors >= (_DENSE_BATCH_FROM if self.is_dense else _BATCH_FROM)[self.platform]
 
     @property
+    def has_bits(self) -> bool:
+        """Whether a batch is gathered as bits, and not as values."""
+        return self.platform == "cuda" and not self.is_graded and self.dtype != np.float64
+
+    @property
     def may_tile(self) -> bool:
         """Whether scattering may sum in shared memory, if the handler finds tiles that fit."""
-        is_cut = (self.index.short_indices if self.scatter else self.index.view_cuts) is not None
+        is_cut = (self.index.cuts if self.scatter else self.index.view_cuts) is not None
         return (
             self.platform == "cuda"
             and self.vectors * self.entries >= _TILES_FROM_ENTRIES
@@ -72,35 +78,43 @@ class Plan:
     @property
     def busy_from(self) -> int:
         """The thousandths of active sources from which to gather, and below which to scatter."""
-        is_large = self.entries > _CACHED_ENTRIES[self.platform]
         if not self.index.has_view:
             return NEVER if self.scatter else ALWAYS
-        if self.scatter:
-            if not self.is_batched:
-                return NEVER
-            if self.platform == "cpu":
-                return _VIEW_BUSY_FROM[is_large] * 32 // min(max(self.vectors, 10), 32)
-            has_tiles = self.index.short_indices is not None
-            return ALWAYS if self.is_dense and not (is_large and has_tiles) else NEVER
-        if self.platform == "cuda" and (
-            self.is_dense or self.vectors * self.entries < _SURVEY_FROM_ENTRIES
-        ):
+        is_large = self.entries > _CACHED_ENTRIES[self.platform]
+        # A slab costs the same however few of its vectors exist.
+        fullness = min(max(self.vectors, 8), 32) / 32
+        if self.platform == "cpu":
+            if self.is_batched:
+                table = _CPU_VIEW_BUSY_FROM if self.scatter else _CPU_BATCH_BUSY_FROM
+                return min(int(table[is_large] / fullness), NEVER)
+            return NEVER if self.scatter else _CPU_BUSY_FROM[is_large]
+
+        has_choice = self.vectors * self.entries >= _CHOICE_FROM_ENTRIES and not self.is_dense
+        if not self.scatter:
+            if not has_choice:
+                return ALWAYS
+            return int(_BATCH_BUSY_FROM / fullness) if self.is_batched else _BUSY_FROM[is_large]
+        if not self.is_batched or (is_large and self.may_tile):
+            return NEVER
+        if self.is_dense:
             return ALWAYS
-        if not self.is_batched:
-            return _BUSY_FROM[self.platform][is_large]
-        return _BATCH_BUSY_FROM[self.platform][is_large] * 32 // min(max(self.vectors, 8), 32)
+        return int(_VIEW_BUSY_FROM / fullness) if has_choice and self.has_bits else NEVER
 
     @property
     def is_plain(self) -> bool:
         """Whether the handlers that take no index do as well."""
         if self.is_exact or self.busy_from != (NEVER if self.scatter else ALWAYS):
             return False
-        return not (self.may_tile if self.scatter else self.is_batched)
+        if self.scatter:
+            return not self.may_tile
+        return not self.is_batched and (self.platform == "cpu" or self.index.short_indices is None)
 
     @property
     def scratch(self) -> jax.ShapeDtypeStruct:
         """Never more than a few values for each source of each vector."""
         if self.is_batched and self.busy_from < NEVER:
+            if self.has_bits:
+                return jax.ShapeDtypeStruct((self.sources, -(-self.vectors // 32)), np.uint32)
             if self.platform == "cpu":
                 width = 8 if self.vectors <= 16 else 32
             else:
@@ -118,8 +132,7 @@ class Plan:
         return jax.ShapeDtypeStruct((0,), self.dtype)
 
     @property
-    def survey_scratch(self) -> list[jax.ShapeDtypeStruct]:
-        """The findings, and the digits of exact sums."""
-        has_survey = self.is_exact or (self.platform == "cuda" and ALWAYS < self.busy_from < NEVER)
-        sizes = (has_survey * _FINDING_WORDS,), (self.is_exact * self.vectors, self.targets, 4)
-        return [jax.ShapeDtypeStruct(size, np.uint32) for size in sizes]
+    def exact_scratch(self) -> list[jax.ShapeDtypeStruct]:
+        """The findings of the survey, and the digits."""
+        sizes = (_FINDING_WORDS,), (self.vectors, self.targets, 4)
+        return [jax.ShapeDtypeStruct(size if self.is_exact else (0,), np.uint32) for size in sizes]

@@ -14,10 +14,10 @@ from jax_ops._sparse.structure import MAX_AXIS, Arrays, Shape, checked, coordina
 
 # A tile of the kernel is a whole number of pieces, and must fit shared memory.
 _PIECE_WIDTHS = 1024, 2048, 4096, 8192
-# With these, an index takes at most 12 bytes an entry: 10, half a byte for each set of cuts, and
-# one for the view's indptr.
+# With these, an index takes under 12 bytes an entry: 10.25, and half a byte each for two sets of
+# cuts and the view's indptr.
 _ENTRIES_PER_CUT = 8
-_ENTRIES_PER_COLUMN = 4
+_ENTRIES_PER_COLUMN = 8
 # One block of threads takes a row's whole run in a tile. Only duplicates can make it this long.
 _LONGEST_RUN = 2 * _PIECE_WIDTHS[-1]
 
@@ -43,14 +43,18 @@ def prepare(
 
     parts: dict[str, Any] = {}
     with jax.ensure_compile_time_eval():
-        if tiles and (cuts := _cuts(indices, indptr, shape)) is not None:
-            parts |= {"short_indices": _shorten(indices, shape[1]), "cuts": cuts}
+        cuts = _cuts(indices, indptr, shape) if tiles else None
+        if cuts is not None or shape[1] < 1 << 18:
+            short_indices, high_bits = _shorten(indices, shape[1])
+            parts = {"short_indices": short_indices, "high_bits": high_bits, "cuts": cuts}
         if columns is not None:
             parts |= zip(("view_indices", "view_indptr", "view_positions"), columns, strict=True)
             parts["view_cuts"] = _cuts(columns[0], columns[1], shape[::-1])
     # Checkpoint libraries refuse empty arrays.
-    parts = {name: part for name, part in parts.items() if part is not None and part.size}
-    return (data, indices, indptr), Index(**parts, deterministic=deterministic)
+    kept: dict[str, Any] = {
+        name: part for name, part in parts.items() if part is not None and part.size
+    }
+    return (data, indices, indptr), Index(**kept, deterministic=deterministic)
 
 
 def _sort_on_host(
@@ -104,16 +108,26 @@ def _sort_traced(
 
 
 @partial(jax.jit, static_argnums=1)
-def _shorten(indices: jax.Array, columns: int) -> jax.Array:
-    # A bad column stays just outside the last tile.
-    return jnp.minimum(indices.view(np.uint32), columns).astype(np.uint16)
+def _shorten(indices: jax.Array, columns: int) -> tuple[jax.Array, jax.Array | None]:
+    # A bad column stays just outside the matrix.
+    kept = jnp.minimum(indices.view(np.uint32), columns)
+    if not 1 << 16 <= columns < 1 << 18:
+        return kept.astype(np.uint16), None
+    high = (kept[: len(kept) // 8 * 8] >> 16).reshape(-1, 8) << np.arange(0, 16, 2, np.uint32)[None]
+    return kept.astype(np.uint16), high.sum(axis=1).astype(np.uint16)
 
 
 def _cuts(indices: jax.Array, indptr: jax.Array, shape: Shape) -> jax.Array | None:
     """None if the matrix is too sparse for tiles, or has too many duplicates."""
     rows, columns = shape
     most = len(indices) // (_ENTRIES_PER_CUT * rows)
-    width = next((width for width in _PIECE_WIDTHS if (columns - 1) // width <= most), None)
+    # Even a narrow matrix gets a cut, since having cuts is what marks it as fit for tiles.
+    widths = (
+        (1 << max(columns - 1, 1).bit_length() - 1,)
+        if columns <= _PIECE_WIDTHS[0]
+        else _PIECE_WIDTHS
+    )
+    width = next((width for width in widths if 0 < (columns - 1) // width <= most), None)
     if width is None:
         return None
     cuts = _first_at_least(indices, indptr, np.arange(width, columns, width, dtype=np.uint32))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.interpreters import ad
 
 from jax_ops._bridge import call_in_place
@@ -74,9 +75,10 @@ def _native(
     sources, targets = structure.shape if scatter else structure.shape[::-1]
     if 0 in (vectors, entries, sources, targets):
         return sums
-    plan = Plan(platform, vectors, sources, targets, entries, dtype, scatter, is_dense, index)
-    if platform == "cpu":
-        spikes = unpacked(spikes, sources)
+    kind = dtype, scatter, is_dense, spikes.dtype == dtype
+    plan = Plan(platform, vectors, sources, targets, entries, *kind, index)
+    # Without the barrier, XLA fuses a scan's slice into the call and cannot replay it as a graph.
+    spikes = unpacked(spikes, sources) if platform == "cpu" else lax.optimization_barrier(spikes)
     if plan.is_plain and spikes.dtype != np.uint32:
         inputs = [data, structure.indices, structure.indptr, spikes]
         return call_in_place(
@@ -85,17 +87,16 @@ def _native(
 
     rows = structure.indices, structure.indptr, None
     view = index.view_indices, index.view_indptr, index.view_positions
-    by_source = (
-        (index.short_indices, index.cuts, *rows) if scatter else (None, index.view_cuts, *view)
-    )
+    by_source = (index.cuts, *rows) if scatter else (index.view_cuts, *view)
     by_target = view if scatter else rows
-    parts = [part if plan.busy_from > ALWAYS else None for part in by_source]
+    parts = [index.short_indices, index.high_bits]
+    parts += [part if plan.busy_from > ALWAYS else None for part in by_source]
     parts += [part if plan.busy_from < NEVER or plan.is_exact else None for part in by_target]
     return call_in_place(
         "csr_indexed",
         [data, spikes, *(jnp.zeros(0, np.int32) if part is None else part for part in parts)],
         sums,
-        [plan.scratch, *plan.survey_scratch],
+        [plan.scratch, *plan.exact_scratch],
         sources=sources,
         busy_from=plan.busy_from,
         is_batched=plan.is_batched,

@@ -56,6 +56,12 @@ struct Weights {
   u32 last_position;
   bool shared;
 
+  // With entries counted from `first`.
+  __device__ Weights from(i64 first) const {
+    if (positions) return {data, positions + first, last_position, shared};
+    return {shared ? data : data + first, nullptr, 0, shared};
+  }
+
   __device__ Weight at_position(i32 position, bool wanted = true) const {
     return read_if(wanted, data + min(u32(position), last_position));
   }
@@ -66,18 +72,18 @@ struct Weights {
   }
 
   // Several at once, so that their reads overlap. An entry of -1 gives zero.
-  template <int N>
-  __device__ void read(const i64 (&entries)[N], Weight (&weights)[N]) const {
+  template <class Entry, int N>
+  __device__ void read(const Entry (&entries)[N], Weight (&weights)[N]) const {
     if (positions) {
       i32 places[N];
 #pragma unroll
-      for (int k = 0; k < N; ++k) places[k] = read_if(entries[k] >= 0, positions + entries[k]);
+      for (int k = 0; k < N; ++k) places[k] = read_if(i64(entries[k]) >= 0, positions + entries[k]);
 #pragma unroll
-      for (int k = 0; k < N; ++k) weights[k] = at_position(places[k], entries[k] >= 0);
+      for (int k = 0; k < N; ++k) weights[k] = at_position(places[k], i64(entries[k]) >= 0);
     } else {
 #pragma unroll
       for (int k = 0; k < N; ++k)
-        weights[k] = read_if(entries[k] >= 0, shared ? data : data + entries[k]);
+        weights[k] = read_if(i64(entries[k]) >= 0, shared ? data : data + entries[k]);
     }
   }
 };

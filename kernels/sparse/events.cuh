@@ -20,7 +20,6 @@ constexpr int kStrip = 4;
 struct Events {
   Csr csr;
   Spikes spikes;
-  i64 vectors;
   i64 chunks;        // that may belong to a long row: all but the first
   u32 chunk_blocks;  // the first blocks of the grid; the rest look at sources
   u32 group_shift;   // sources are dealt to blocks in groups of 2^group_shift, at most a warp
@@ -120,7 +119,7 @@ __device__ void for_each_event(const Events& events, Visit visit) {
   // Neighbouring chunks, and neighbouring groups of sources, go to different blocks: they tend to
   // be active together.
   if (blockIdx.x < events.chunk_blocks) {
-    const i64 chunks = events.vectors * events.chunks, blocks = events.chunk_blocks;
+    const i64 chunks = events.spikes.vectors * events.chunks, blocks = events.chunk_blocks;
     for (i64 first = blockIdx.x; first < chunks; first += kThreads * blocks) {
       const i64 chunk = first + threadIdx.x * blocks;
       pool.deliver(chunk < chunks ? run_of_chunk<Sum, Spike>(events, chunk) : Run<Sum>{}, settled,
@@ -129,7 +128,7 @@ __device__ void for_each_event(const Events& events, Visit visit) {
     return;
   }
 
-  const i64 sources = events.vectors * events.spikes.stride;
+  const i64 sources = events.spikes.vectors * events.spikes.stride;
   const u32 shift = events.group_shift;
   const u32 group_stride = (gridDim.x - events.chunk_blocks) << shift;
   const auto distance_to = [&](u32 slot) {

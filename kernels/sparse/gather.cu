@@ -3,8 +3,8 @@
 // Every index must be read, so the aim is to read little else: a bit filter in shared memory says
 // which columns may have spiked, and only those fetch their weight and their spike. Each warp takes
 // an equal span of entries, whatever rows they are in.
+#include "overlap.cuh"
 #include "sparse/cursor.cuh"
-#include "sparse/spikes.cuh"
 #include "sparse/sums.cuh"
 
 // These two are also in src/ops/sparse/gather.rs.
@@ -16,18 +16,16 @@ constexpr int kShortRow = 40;
 
 struct Filter {
   Spikes spikes;
-  Destination to;
   u32* bits;  // [vectors, words]; a column's bit is its index modulo 32 * words
-  i64 vectors;
   u32 words;  // a power of two, or 0 for no filter
 };
 
 template <class Spike>
 __global__ void __launch_bounds__(kThreads) build_filter(const Filter p) {
-  if (!p.to.is_wanted()) return;
+  let_next_kernel_start();
   const i64 word = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarp;
   const i64 vector = word >> (__ffs(p.words) - 1);
-  if (vector >= p.vectors) return;
+  if (vector >= p.spikes.vectors) return;
   bool spiked = false;
   const u32 bit = (u32(word) & (p.words - 1)) * kWarp + threadIdx.x % kWarp;
 #pragma unroll 4
@@ -94,53 +92,72 @@ __device__ void add_short_rows(const Csr& csr, const Sums<Sum, IsExact>& sums, R
   cursor.end = __shfl_sync(kAllLanes, cursor.end, kWarp - 1);
 }
 
-struct Columns {
-  i32 of[kPerLane];
-};
-
-// The columns of one lane's entries, and -1 past the last entry.
-__device__ inline Columns read_columns(const Csr& csr, i64 first) {
-  Columns columns;
-  const i32* indices = csr.indices + first;
-  if (first + kPerLane <= csr.entries && u64(csr.indices) % sizeof(int4) == 0) {
-#pragma unroll
-    for (int k = 0; k < kPerLane; k += 4) {
-      const int4 four = __ldg(reinterpret_cast<const int4*>(indices + k));
-      columns.of[k] = four.x, columns.of[k + 1] = four.y;
-      columns.of[k + 2] = four.z, columns.of[k + 3] = four.w;
-    }
-  } else {
-#pragma unroll
-    for (int k = 0; k < kPerLane; ++k) {
-      columns.of[k] = first + k < csr.entries ? __ldg(indices + k) : -1;
-    }
-  }
-  return columns;
-}
-
 template <class Weight>
 struct Gather {
   Csr csr;
   Weights<Weight> weights;  // with no positions
   Filter filter;
+  Destination to;
+  // Null, or each column's low 16 bits. Two more bits of each follow, unless they are all zero.
+  const u16* short_columns;
+  const u16* high_bits;
   i64 span;  // entries for each warp, a multiple of kTile
   u32 blocks_per_vector;
 };
 
+// The columns of one lane's entries, as they are read. Working them out any sooner would wait.
+struct Columns {
+  u32 words[kPerLane];
+  bool is_short;
+
+  // Past the last entry, they are -1.
+  template <class Weight>
+  __device__ Columns(const Gather<Weight>& p, i64 tile, u32 lane_offset) {
+    const i64 first = tile + lane_offset;
+    const i32* indices = p.csr.indices + first;
+    const bool is_whole = tile + kTile <= p.csr.entries;
+    is_short = is_whole && p.short_columns;
+    if (is_short) {
+      const uint4 low = __ldg(reinterpret_cast<const uint4*>(p.short_columns + first));
+      memcpy(words, &low, sizeof(low));
+      words[4] = read_if(p.high_bits, p.high_bits + first / kPerLane);
+    } else if (is_whole && u64(p.csr.indices) % sizeof(uint4) == 0) {
+      const uint4 halves[] = {__ldg(reinterpret_cast<const uint4*>(indices)),
+                              __ldg(reinterpret_cast<const uint4*>(indices) + 1)};
+      memcpy(words, halves, sizeof(halves));
+    } else {
+#pragma unroll
+      for (int k = 0; k < kPerLane; ++k)
+        words[k] = first + k < p.csr.entries ? __ldg(indices + k) : -1;
+    }
+  }
+
+  __device__ void widen() {
+    if (!is_short) return;
+    const u32 high = words[4];
+#pragma unroll
+    for (int k = kPerLane - 1; k >= 0; --k) {
+      words[k] = __byte_perm(words[k / 2], high >> 2 * k & 3, k % 2 ? 0x5432 : 0x5410);
+    }
+  }
+};
+
 template <class Weight, class Spike, class Sum, bool IsExact>
 __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
-  if (!p.filter.to.is_wanted()) return;
+  const Chained chained;
+  if (!p.to.gate.template is_open<Sum>(p.filter.spikes)) return;
+  wait_for_earlier_kernel();
   const Csr& csr = p.csr;
   const i64 vector = blockIdx.x / p.blocks_per_vector;
   const Spikes& spikes = p.filter.spikes;
-  const Sums<Sum, IsExact> sums{Adder<Sum, IsExact>(p.filter.to), vector * csr.rows, csr.rows};
+  const Sums<Sum, IsExact> sums{Adder<Sum, IsExact>(p.to), vector * csr.rows, csr.rows};
   // A filter with a bit for every column says all that there is to know of a bool.
   const bool filter_is_all = kSame<Spike, Bool> && csr.columns <= 32 * p.filter.words;
 
   extern __shared__ u32 filter[];
   const u32 word_mask = max(p.filter.words, 1) - 1;
   for (u32 word = threadIdx.x; word <= word_mask; word += kThreads) {
-    filter[word] = p.filter.words > 0 ? __ldg(p.filter.bits + vector * p.filter.words + word) : ~0u;
+    filter[word] = p.filter.words > 0 ? p.filter.bits[vector * p.filter.words + word] : ~0u;
   }
   __syncthreads();
 
@@ -148,7 +165,7 @@ __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
   const i64 begin = warp * p.span, end = min(begin + p.span, csr.entries);
   if (begin >= end) return;
   const u32 lane_offset = threadIdx.x % kWarp * kPerLane;
-  Columns next = read_columns(csr, begin + lane_offset);
+  Columns next(p, begin, lane_offset);
 
   // Between tiles all lanes are at the same row, and `partial` is a lane's share of its sum.
   RowCursor cursor = RowCursor::find(csr, begin);
@@ -157,8 +174,9 @@ __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
   const Sum first_weight = read<Sum>(p.weights.data);
   for (i64 tile = begin; tile < end; tile += kTile) {
     const i64 first = tile + lane_offset;
-    const Columns columns = next;
-    if (tile + kTile < end) next = read_columns(csr, first + kTile);
+    Columns columns = next;
+    columns.widen();
+    if (tile + kTile < end) next = Columns(p, tile + kTile, lane_offset);
 
     Spike arriving[kPerLane];
     Weight weights[kPerLane];
@@ -166,7 +184,7 @@ __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
     bool hits[kPerLane];
 #pragma unroll
     for (int k = 0; k < kPerLane; ++k) {
-      const u32 column = columns.of[k];
+      const u32 column = columns.words[k];
       const u32 word = filter[column / 32 & word_mask];
       hits[k] = (word >> column % 32 & 1) != 0 && csr.has_column(column);
       arriving[k] = Spike(hits[k]);
@@ -175,7 +193,7 @@ __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
     if (!filter_is_all) {
 #pragma unroll
       for (int k = 0; k < kPerLane; ++k) {
-        arriving[k] = spikes.read<Spike>(hits[k], vector * spikes.stride + columns.of[k]);
+        arriving[k] = spikes.read<Spike>(hits[k], vector * spikes.stride + columns.words[k]);
       }
     }
     Sum terms[kPerLane];

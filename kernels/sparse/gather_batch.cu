@@ -1,102 +1,58 @@
 // sums += W @ spikes for many vectors at once, at a cost that does not depend on activity.
 //
-// `turn` lays a slab of vectors side by side, so that one cache line holds a column's spikes. Eight
-// lanes then take a row, and keep its sums in registers. The rows of a block pass over the columns
-// together if those are sorted, so that the first cache serves many reads. Long rows are cut into
-// chunks as in events.cuh.
-#include "sparse/csr.cuh"
-#include "sparse/spikes.cuh"
+// A team takes a row through one slab of the vectors, which turn.cu has laid side by side, and
+// keeps the sums in registers.
+#include "overlap.cuh"
 #include "sparse/sums.cuh"
+#include "sparse/tasks.cuh"
 
-// These two are also in src/ops/sparse/gather_batch.rs.
-constexpr int kThreads = 1024;
-constexpr int kTeam = 8;
-
-template <class Sum>
-struct alignas(16) Lane {
-  static constexpr int kSize = 16 / sizeof(Sum);
-  Sum of[kSize];
-};
-
-template <class Sum>
-struct Turned {
+template <class Weight>
+struct GatherBatch {
+  Tasks tasks;
+  Weights<Weight> weights;
   Spikes spikes;
   Destination to;
-  Lane<Sum>* values;  // [slabs, columns, lanes]
-  u32 vectors;
-  u32 slabs;
-  u32 lanes;  // even, and at most a team
+  const void* turned;
+  u32 width;  // vectors in a slab
 };
 
+// A lane's share of a slab.
 template <class Sum>
-__global__ void __launch_bounds__(kThreads) turn(const Turned<Sum> p) {
-  if (!p.to.is_wanted()) return;
-  constexpr int kSize = Lane<Sum>::kSize;
-  const u32 columns = p.spikes.size, pairs = p.lanes / 2;
-  for (i64 i = i64(blockIdx.x) * kThreads + threadIdx.x; i < i64(p.slabs) * pairs * columns;
-       i += i64(gridDim.x) * kThreads) {
-    i64 column = i;
-    const u32 pair = split_off_row(column, columns);
-    Lane<Sum> lanes[2];
-#pragma unroll
-    for (int k = 0; k < 2 * kSize; ++k) {
-      const u32 vector = 2 * kSize * pair + k;
-      lanes[k / kSize].of[k % kSize] =
-          p.spikes.template at<Sum>(vector, column, vector < p.vectors);
-    }
-    Lane<Sum>* place =
-        p.values + (i64(pair / pairs) * columns + column) * p.lanes + pair % pairs * 2;
-    place[0] = lanes[0], place[1] = lanes[1];
-  }
-}
+struct Share {
+  static constexpr int kSize = 16 / sizeof(Sum);
+  Sum of[kSize];
 
-template <class Weight, class Sum>
-struct GatherBatch {
-  Csr csr;
-  Weights<Weight> weights;
-  Turned<Sum> turned;
-  i64 chunk;  // a power of two
-  i64 chunks;
-};
-
-struct Task {
-  i64 start;
-  u32 row, length;
-
-  __device__ static Task of_row(const Csr& csr, i64 row, i64 chunk) {
-    if (row >= csr.rows) return {};
-    const i64 start = csr.offset(row), end = min(csr.offset(row + 1), handover(start, chunk));
-    return {start, u32(row), u32(max(end - start, 0ll))};
-  }
-
-  __device__ static Task of_chunk(const Csr& csr, i64 start, i64 chunk) {
-    const i64 row = start < csr.entries ? row_holding(csr, start - chunk, start) : -1;
-    if (row < 0 || row >= csr.rows) return {};
-    return {start, u32(row), u32(min(csr.offset(row + 1) - start, chunk))};
+  __device__ static Share read(const uint4* address) {
+    const uint4 words = __ldg(address);
+    Share share;
+    memcpy(&share, &words, sizeof(words));
+    return share;
   }
 };
 
+// One cache line holds a column's values. If columns are sorted, the rows of a block pass over them
+// together, and the first cache serves most reads.
 template <class Weight, class Sum>
-__device__ Lane<Sum> sum_task(const GatherBatch<Weight, Sum>& p, Task task, u32 slab) {
-  const u32 lane = threadIdx.x % kTeam, lanes = p.turned.lanes;
-  const Lane<Sum>* values = pinned(p.turned.values + i64(slab) * p.csr.columns * lanes + lane);
-  const u32 columns = lane < lanes ? p.csr.columns : 0, longest = max_of_lanes(task.length);
-  const i32* indices = pinned(p.csr.indices + task.start);
+__device__ Share<Sum> sum_values(const GatherBatch<Weight>& p, Task task, u32 slab) {
+  constexpr int kSize = Share<Sum>::kSize;
+  const Csr& csr = p.tasks.csr;
+  const u32 lane = threadIdx.x % kTeam, lanes = p.width / kSize;
+  const uint4* values = pinned(static_cast<const uint4*>(p.turned) +
+                               i64(slab) * csr.columns * lanes + (lane & lanes - 1));
+  const i32* indices = pinned(csr.indices + task.start);
   i32 next_column = lane < task.length ? __ldg(indices + lane) : -1;
   Weight next_weight = p.weights.read(task.start + lane, lane < task.length);
 
-  Lane<Sum> total = {};
+  Share<Sum> total = {};
+  const u32 longest = max_of_lanes(task.length);
 #pragma unroll 1
   for (u32 done = 0; done < longest; done += kTeam) {
-    const Sum weight = as<Sum>(next_weight);
-    Lane<Sum> spikes[kTeam];
+    const Sum weight = csr.has_column(next_column) ? as<Sum>(next_weight) : 0;
+    const u32 column = csr.has_column(next_column) ? next_column : 0;
+    Share<Sum> spikes[kTeam];
 #pragma unroll
     for (int k = 0; k < kTeam; ++k) {
-      const u32 column = __shfl_sync(kAllLanes, next_column, k, kTeam);
-      uint4 bits = {};
-      if (column < columns)
-        bits = __ldg(reinterpret_cast<const uint4*>(values + u64(column) * lanes));
-      memcpy(&spikes[k], &bits, sizeof(bits));
+      spikes[k] = Share<Sum>::read(values + u64(__shfl_sync(kAllLanes, column, k, kTeam)) * lanes);
     }
     const u32 next = done + kTeam + lane;
     next_column = next < task.length ? __ldg(indices + next) : -1;
@@ -105,39 +61,119 @@ __device__ Lane<Sum> sum_task(const GatherBatch<Weight, Sum>& p, Task task, u32 
     for (int k = 0; k < kTeam; ++k) {
       const Sum own = __shfl_sync(kAllLanes, weight, k, kTeam);
 #pragma unroll
-      for (int i = 0; i < Lane<Sum>::kSize; ++i) {
-        if (spikes[k].of[i] != 0) total.of[i] += own * spikes[k].of[i];
-      }
+      for (int i = 0; i < kSize; ++i) total.of[i] += own * spikes[k].of[i];
+    }
+  }
+
+  bool has_nan = false;
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) has_nan |= total.of[i] != total.of[i];
+  if (!has_nan) return total;
+  // It may have come through a silent source or a missing entry, which must add nothing.
+  total = {};
+#pragma unroll 1
+  for (u32 entry = 0; entry < task.length; ++entry) {
+    const i32 column = __ldg(indices + entry);
+    if (!csr.has_column(column)) continue;
+    const auto spikes = Share<Sum>::read(values + u64(column) * lanes);
+    const Sum weight = as<Sum>(p.weights.read(task.start + entry));
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      if (spikes.of[i] != 0) total.of[i] += weight * spikes.of[i];
     }
   }
   return total;
 }
 
-template <class Weight, class Sum, bool IsExact>
-__global__ void __launch_bounds__(kThreads, 1) gather_batch(const GatherBatch<Weight, Sum> p) {
-  constexpr int kTeams = kThreads / kTeam;
-  const Turned<Sum>& turned = p.turned;
-  if (!turned.to.is_wanted()) return;
-  const i64 row_rounds = pieces(p.csr.rows, kTeams),
-            chunk_rounds = (p.chunks + kTeams - 1) / kTeams;
+// Trades half of a lane's sums with the lane `distance` away, and adds what it gets.
+template <int Kept, class Sum>
+__device__ inline void fold(Sum (&sums)[32], int distance) {
+  const bool is_upper = threadIdx.x & distance;
+#pragma unroll
+  for (int i = 0; i < Kept; ++i) {
+    const Sum given = is_upper ? sums[i] : sums[Kept + i],
+              kept = is_upper ? sums[Kept + i] : sums[i];
+    sums[i] = kept + __shfl_xor_sync(kAllLanes, given, distance);
+  }
+}
+
+// For bools, a word holds a column's spikes. Each lane takes its own entries through all 32.
+template <class Weight, class Sum>
+__device__ Share<Sum> sum_bits(const GatherBatch<Weight>& p, Task task, u32 slab) {
+  constexpr int kDepth = 4;
+  const Csr& csr = p.tasks.csr;
+  const u32 words = pieces(p.spikes.vectors, 32);
+  const u32* bits = pinned(static_cast<const u32*>(p.turned) + slab);
+  const i32* indices = pinned(csr.indices + task.start);
+  const Weights<Weight> own = p.weights.from(task.start);
+  Sum sums[32] = {};
+#pragma unroll 1
+  for (u32 done = threadIdx.x % kTeam; done < task.length; done += kDepth * kTeam) {
+    u32 entries[kDepth], columns[kDepth];
+    Weight weights[kDepth];
+    u32 active[kDepth];
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      entries[d] = min(done + d * kTeam, task.length - 1);
+      columns[d] = __ldg(indices + entries[d]);
+    }
+    own.read(entries, weights);
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      active[d] = __ldg(bits + u64(min(columns[d], csr.columns - 1)) * words);
+      if (columns[d] >= csr.columns || done + d * kTeam >= task.length) active[d] = 0;
+    }
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      const Sum weight = as<Sum>(weights[d]);
+#pragma unroll
+      for (int k = 0; k < 32; ++k) {
+        if (active[d] & 1u << k) sums[k] += weight;
+      }
+    }
+  }
+  fold<16>(sums, 4), fold<8>(sums, 2), fold<4>(sums, 1);
+  return {{sums[0], sums[1], sums[2], sums[3]}};
+}
+
+template <class Weight, class Sum, bool HasBits, bool IsExact>
+__global__ void __launch_bounds__(kThreads, 1) gather_batch(const GatherBatch<Weight> p) {
+  const Chained chained;
+  if (!p.to.gate.template is_open<Sum>(p.spikes)) return;
+  wait_for_earlier_kernel();
+  const Tasks& tasks = p.tasks;
+  const u32 slabs = pieces(p.spikes.vectors, p.width),
+            own = threadIdx.x % kTeam * Share<Sum>::kSize;
 
   // All rows come first, since most chunks turn out to be no work.
-  for (i64 i = blockIdx.x; i < (row_rounds + chunk_rounds) * turned.slabs; i += gridDim.x) {
-    const bool is_row = i < row_rounds * turned.slabs;
-    i64 round = is_row ? i : i - row_rounds * turned.slabs;
-    const u32 slab = split_off_row(round, is_row ? row_rounds : chunk_rounds);
-    const i64 index = round * kTeams + threadIdx.x / kTeam;
-    const Task task = is_row ? Task::of_row(p.csr, index, p.chunk)
-                             : Task::of_chunk(p.csr, (index + 1) * p.chunk, p.chunk);
+  const i64 row_tasks = i64(slabs) * tasks.csr.rows, count = row_tasks + slabs * tasks.chunks;
+  for (i64 first = i64(blockIdx.x) * kTeams; first < count; first += i64(gridDim.x) * kTeams) {
+    i64 index = first + threadIdx.x / kTeam;
+    const bool is_row = index < row_tasks;
+    if (!is_row) index -= row_tasks;
+    // Neighbours share what costs most to read: a slab of values, or else a row's weights.
+    u32 slab;
+    if (HasBits || !is_row) {
+      slab = index % slabs, index /= slabs;
+    } else {
+      slab = split_off_row(index, tasks.csr.rows);
+    }
+    const Task task = is_row ? tasks.of_row(index) : tasks.of_chunk(index);
     if (!__any_sync(kAllLanes, task.length > 0)) continue;
-    const Lane<Sum> total = sum_task(p, task, slab);
+    Share<Sum> total;
+    if constexpr (HasBits) {
+      total = sum_bits<Weight, Sum>(p, task, slab);
+    } else {
+      total = sum_values<Weight, Sum>(p, task, slab);
+    }
 
-    const Adder<Sum, IsExact> adder(turned.to);
-    const i64 vector = (i64(slab) * turned.lanes + threadIdx.x % kTeam) * Lane<Sum>::kSize;
+    const Adder<Sum, IsExact> adder(p.to);
 #pragma unroll
-    for (int k = 0; k < Lane<Sum>::kSize; ++k) {
-      // The sums of vectors that do not exist stay zero.
-      if (total.of[k] != 0) adder.add((vector + k) * p.csr.rows + task.row, total.of[k]);
+    for (int k = 0; k < Share<Sum>::kSize; ++k) {
+      const i64 vector = i64(slab) * p.width + own + k;
+      if (own < p.width && vector < p.spikes.vectors && total.of[k] != 0) {
+        adder.add(vector * tasks.csr.rows + task.row, total.of[k]);
+      }
     }
   }
 }

@@ -1,70 +1,104 @@
-// sums[entry] = left[:, row] . right[:, column], for many vectors.
+// sums[entry] = left[:, row] . right[:, column], for many vectors. The sums start at zero.
 //
-// One side holds the spikes. `mask` notes in which vectors each of its neurons is active, and a
-// thread then takes an entry through those vectors alone. Sums stay in registers, in a fixed order.
-#include "sparse/cursor.cuh"
+// One side holds the spikes, which turn.cu has made into bits, and an entry goes through its active
+// vectors alone. Sums stay in registers, in a fixed order. Rows are cut into fractions, and a block
+// takes the same fraction of many: if columns are sorted, the first cache then serves most reads.
 #include "sparse/spikes.cuh"
+#include "sparse/tasks.cuh"
 
-constexpr int kThreads = 256;  // also in src/ops/sparse/outer_batch.rs
+// Entries that a lane takes at a time. Also in src/ops/sparse/outer_batch.rs.
+constexpr int kDepth = 4;
+constexpr int kChunkFractions = 4;
 
 template <class Sum>
 struct OuterBatch {
-  Csr csr;
-  Spikes events;
-  Spikes other;
-  u32* masks;  // [neurons of the events, words]
-  Sum* sums;   // [entries]
-  i64 span;    // entries for each warp, a multiple of its size
-  u32 vectors;
+  Tasks tasks;
+  Spikes left, right;
+  const u32* bits;  // [neurons, words]
+  Sum* sums;        // [entries]
+  u32 fractions;
   bool events_are_rows;
 };
 
-template <class Sum>
-__global__ void __launch_bounds__(kThreads) mask(const OuterBatch<Sum> p) {
-  i64 neuron = i64(blockIdx.x) * kThreads + threadIdx.x;
-  const u32 words = pieces(p.vectors, 32), word = split_off_row(neuron, p.events.size);
-  if (word >= words) return;
-  u32 bits = 0;
-#pragma unroll
-  for (int k = 0; k < 32; ++k) {
-    const u32 vector = 32 * word + k;
-    bits |= u32(p.events.template at<Sum>(vector, neuron, vector < p.vectors) != 0) << k;
+// Calls `visit` with each vector in which the neuron is active.
+template <class Sum, class Visit>
+__device__ void for_each_active(const OuterBatch<Sum>& p, u32 neuron, Visit visit) {
+  const u32 words = pieces(p.left.vectors, 32);
+  const u32* bits = p.bits + i64(neuron) * words;
+  for (u32 word = 0; word < words; word += 2) {
+    u64 left = __ldg(bits + word) | u64(read_if(word + 1 < words, bits + word + 1)) << 32;
+    for (; left != 0; left &= left - 1) visit(32 * word + __ffsll(left) - 1);
   }
-  p.masks[neuron * words + word] = bits;
 }
 
-template <class Sum>
-__device__ Sum sum_entry(const OuterBatch<Sum>& p, u32 event, u32 other) {
-  const u32 words = pieces(p.vectors, 32);
-  Sum total = 0;
-  for (u32 word = 0; word < words; ++word) {
-    for (u32 left = __ldg(p.masks + i64(event) * words + word); left; left &= left - 1) {
-      const u32 vector = 32 * word + __ffs(left) - 1;
-      const Sum spike = p.events.is_graded ? p.events.template at<Sum>(vector, event) : 1;
-      const Sum value = p.other.template at<Sum>(vector, other);
-      if (value != 0) total += spike * value;
+template <class Sum, class Right>
+__device__ void sum_entries(const OuterBatch<Sum>& p, u32 row, const i32 (&columns)[kDepth],
+                            Sum (&totals)[kDepth]) {
+  const Csr& csr = p.tasks.csr;
+  if (p.events_are_rows) {
+    for_each_active(p, row, [&](u32 vector) {
+      Right values[kDepth];
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) {
+        values[d] = p.right.template read<Right>(csr.has_column(columns[d]),
+                                                 vector * p.right.stride + u32(columns[d]));
+      }
+      const Sum spike =
+          p.left.is_graded ? p.left.template read<Sum>(true, vector * p.left.stride + row) : 1;
+#pragma unroll
+      for (int d = 0; d < kDepth; ++d) {
+        if (values[d] != Right()) totals[d] += spike * as<Sum>(values[d]);
+      }
+    });
+    return;
+  }
+#pragma unroll
+  for (int d = 0; d < kDepth; ++d) {
+    if (!csr.has_column(columns[d])) continue;
+    for_each_active(p, columns[d], [&](u32 vector) {
+      const Sum spike = kSame<Right, Bool> ? 1
+                                           : p.right.template read<Sum>(
+                                                 true, vector * p.right.stride + columns[d]);
+      const Sum value = p.left.template at<Sum>(vector, row);
+      if (value != 0) totals[d] += spike * value;
+    });
+  }
+}
+
+template <class Sum, class Right>
+__device__ void sum_fraction(const OuterBatch<Sum>& p, Task task, u32 fraction, u32 fractions) {
+  const u32 end = task.length * (fraction + 1) / fractions;
+  const i32* indices = p.tasks.csr.indices + task.start;
+  for (u32 first = task.length * fraction / fractions + threadIdx.x % kTeam; first < end;
+       first += kDepth * kTeam) {
+    i32 columns[kDepth];
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      columns[d] = first + d * kTeam < end ? __ldg(indices + first + d * kTeam) : -1;
+    }
+    Sum totals[kDepth] = {};
+    sum_entries<Sum, Right>(p, task.row, columns, totals);
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      if (totals[d] != 0) p.sums[task.start + first + d * kTeam] = totals[d];
     }
   }
-  return total;
 }
 
-template <class Sum>
-__global__ void __launch_bounds__(kThreads, 6) outer_batch(const OuterBatch<Sum> p) {
-  const Csr& csr = p.csr;
-  const i64 begin = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarp * p.span;
-  const i64 end = min(begin + p.span, csr.entries);
-  if (begin >= end) return;
-  i64 entry = begin + threadIdx.x % kWarp;
-  i32 next = read_if(entry < end, csr.indices + entry);
-  RowCursor cursor = RowCursor::find(csr, begin);
-  for (; entry < end; entry += kWarp) {
-    const i32 column = next;
-    next = read_if(entry + kWarp < end, csr.indices + entry + kWarp);
-    cursor.advance(csr, entry);
-    const u32 row = cursor.row;
-    p.sums[entry] =
-        row < csr.rows && csr.has_column(column)
-            ? sum_entry(p, p.events_are_rows ? row : column, p.events_are_rows ? column : row)
-            : 0;
+template <class Right, class Sum>
+__global__ void __launch_bounds__(kThreads, 1) outer_batch(const OuterBatch<Sum> p) {
+  const Tasks& tasks = p.tasks;
+  const u32 team = threadIdx.x / kTeam;
+  const i64 count = i64(p.fractions) * tasks.csr.rows, span = (count + gridDim.x - 1) / gridDim.x;
+  for (i64 i = blockIdx.x * span + team; i < min((blockIdx.x + 1) * span, count); i += kTeams) {
+    i64 row = i;
+    const u32 fraction = split_off_row(row, tasks.csr.rows);
+    sum_fraction<Sum, Right>(p, tasks.of_row(row), fraction, p.fractions);
+  }
+  // The last teams had the least to do so far.
+  for (i64 i = i64(kTeams - 1 - team) * gridDim.x + blockIdx.x; i < kChunkFractions * tasks.chunks;
+       i += i64(kTeams) * gridDim.x) {
+    sum_fraction<Sum, Right>(p, tasks.of_chunk(i / kChunkFractions), i % kChunkFractions,
+                             kChunkFractions);
   }
 }

@@ -1,4 +1,5 @@
 // sums += spikes @ W: each row that spiked adds its weights to its targets.
+#include "overlap.cuh"
 #include "sparse/events.cuh"
 #include "sparse/sums.cuh"
 
@@ -11,7 +12,8 @@ struct Scatter {
 
 template <class Weight, class Spike, class Sum, bool IsExact>
 __global__ void __launch_bounds__(kThreads, IsExact ? 4 : 6) scatter(const Scatter<Weight> p) {
-  if (!p.to.is_wanted()) return;
+  const Chained chained;
+  if (!p.to.gate.template is_open<Sum>(p.events.spikes)) return;
   const Csr& csr = p.events.csr;
   const Adder<Sum, IsExact> adder(p.to);
   for_each_event<Sum, Spike>(p.events, [&](u32 vector, Sum spike, const i64(&entries)[kStrip]) {

@@ -2,12 +2,12 @@
 //
 // Blocks that share a tile split the sources. A block lists those that spiked, looks up the run of
 // entries that each has in the tile, and shares the runs evenly among its warps, in aligned quads.
+#include "overlap.cuh"
 #include "pack.cuh"
 #include "sparse/csr.cuh"
-#include "sparse/spikes.cuh"
 #include "sparse/tile.cuh"
 
-constexpr int kThreads = 512;  // also in src/ops/sparse/scatter_tiles.rs
+constexpr int kThreads = 1024;  // also in src/ops/sparse/scatter_tiles.rs
 constexpr int kWarps = kThreads / kWarp;
 
 // In a round, a thread looks at this many units of 16 sources.
@@ -27,7 +27,6 @@ struct ScatterTiles {
   u32 pieces;
   u32 pieces_per_tile;
   u32 tile_width;
-  u32 vectors;
   u32 parts;
 
   __device__ u32 start_of_piece(u32 row, u32 piece) const {
@@ -135,13 +134,36 @@ struct Block {
       addresses[k] = __dp2a_lo(pair, 4u, tile_address);
       addresses[k + 1] = __dp2a_lo(pair, 4u << 8, tile_address);
     }
-#pragma unroll
-    for (int k = 0; k < 4; ++k) terms[k] = as<Sum>(weights.get(k)) * spike;
-    if (!tile.add(addresses, terms)) return;
+    const Sum factor = spike * tile.scale;
+    bool takes_all = true;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      const u32 target = (addresses[k] - tile_address) / 4;
-      if (terms[k] != 0 && target < width) adder.add(first_sum + target, terms[k]);
+      terms[k] = as<Sum>(weights.get(k)) * factor;
+      takes_all &= tile.takes(terms[k]);
+    }
+    if (!takes_all) {
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        if (tile.takes(terms[k])) continue;
+        const u32 target = (addresses[k] - tile_address) / 4;
+        const Sum term = as<Sum>(weights.get(k)) * spike;
+        if (term != 0 && target < width) adder.add(first_sum + target, term);
+        terms[k] = 0;
+      }
+    }
+    tile.add(addresses, terms);
+  }
+
+  __device__ void add_to_result() const {
+    for (u32 target = 4 * threadIdx.x; target < width; target += 4 * kThreads) {
+      Sum totals[4];
+      tile.read(target / 4, totals);
+      if (totals[0] == 0 && totals[1] == 0 && totals[2] == 0 && totals[3] == 0) continue;
+      if (target + 4 <= width && adder.add_four(first_sum + target, totals)) continue;
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        if (target + k < width && totals[k] != 0) adder.add(first_sum + target + k, totals[k]);
+      }
     }
   }
 
@@ -183,11 +205,12 @@ struct Block {
 template <class Weight, class Column, class Sum, bool IsExact>
 __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     scatter_tiles(const __grid_constant__ ScatterTiles<Weight, Column> p) {
-  if (!p.to.is_wanted()) return;
+  const Chained chained;
+  if (!p.to.gate.template is_open<Sum>(p.spikes)) return;
   // Blocks that run together take the same tile, so that the cache serves the rows they share.
-  const u32 vector = blockIdx.x % p.vectors, part = blockIdx.x / p.vectors % p.parts;
-  const u32 tile = blockIdx.x / p.vectors / p.parts, first_target = tile * p.tile_width;
-  const u32 lane = threadIdx.x % kWarp, padded_width = p.tile_width + kWarp;
+  const u32 vector = blockIdx.x % p.spikes.vectors, part = blockIdx.x / p.spikes.vectors % p.parts;
+  const u32 tile = blockIdx.x / p.spikes.vectors / p.parts, first_target = tile * p.tile_width;
+  const u32 lane = threadIdx.x % kWarp, padded_width = (pieces(p.tile_width, kWarp) + 1) * kWarp;
   Block<Weight, Column, Sum, IsExact> block{
       p,
       first_target,
@@ -196,9 +219,8 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
       Adder<Sum, IsExact>(p.to),
       TileSums<Sum>(padded_width),
       read_if(true, p.weights.data + (p.weights.shared ? 0 : p.csr.entries * lane / kWarp))};
-  for (u32 i = threadIdx.x; i < padded_width * TileSums<Sum>::kWords; i += kThreads) {
-    tile_words[i] = 0;
-  }
+  for (u32 i = threadIdx.x; i < padded_width / 4 * TileSums<Sum>::kWords; i += kThreads)
+    tile_memory[i] = {};
 
   __shared__ u32 sources[kThreads], spike_counts[kWarps], lengths[kWarps];
   __shared__ Run<Sum> runs[kThreads];
@@ -231,15 +253,12 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
       const u32 offset = padded_end - running_sum(padded_end - (start & ~3u), lengths, length);
       runs[threadIdx.x] = {start - offset, end - offset, offset, spike};
       __syncthreads();
-      if (!has_begun) block.tile.expect(as<Sum>(block.sample), runs[lane].spike);
+      if (!has_begun) block.tile.expect(as<Sum>(block.sample), runs[lane].spike, p.csr.entries);
       has_begun = true;
       block.deliver(runs, count, min(length, 1u << 31));
     }
   }
   if (!has_begun) return;
   __syncthreads();
-  for (u32 target = threadIdx.x; target < block.width; target += kThreads) {
-    const Sum total = block.tile.total(target);
-    if (total != 0) block.adder.add(block.first_sum + target, total);
-  }
+  block.add_to_result();
 }

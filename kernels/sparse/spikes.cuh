@@ -7,8 +7,9 @@
 struct Spikes {
   const void* data;
   i64 stride;  // spikes from one vector to the next, which for bits includes padding
-  u32 size;    // of a vector
-  u32 shift;   // a byte holds 2^shift spikes, unless they are graded
+  u32 vectors;
+  u32 size;   // of a vector
+  u32 shift;  // a byte holds 2^shift spikes, unless they are graded
   bool is_graded;
   bool is_aligned;  // so that units of 16 spikes can be read whole
 
@@ -27,6 +28,22 @@ struct Spikes {
   __device__ Sum at(i64 vector, u32 neuron, bool wanted = true) const {
     const i64 position = vector * stride + neuron;
     return is_graded ? read<Sum>(wanted, position) : as<Sum>(read<Bool>(wanted, position));
+  }
+
+  // A neuron's spikes in the vectors from `first`, which are silent past the last.
+  template <class Sum, int N>
+  __device__ void across_vectors(u32 first, u32 neuron, Sum (&values)[N]) const {
+    const i64 position = first * stride + neuron;
+    if (is_graded) {
+#pragma unroll
+      for (int k = 0; k < N; ++k) values[k] = read<Sum>(first + k < vectors, position + k * stride);
+      return;
+    }
+    Bool flags[N];
+#pragma unroll
+    for (int k = 0; k < N; ++k) flags[k] = read<Bool>(first + k < vectors, position + k * stride);
+#pragma unroll
+    for (int k = 0; k < N; ++k) values[k] = as<Sum>(flags[k]);
   }
 
   // One bit for each spike of up to four units, which may lie past the end. The first starts at

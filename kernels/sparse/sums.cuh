@@ -1,51 +1,53 @@
-// Where a product's terms go, and what `survey` found out before it. The structs mirror
-// src/ops/sparse/survey.rs.
+// Where a product's terms go. The structs mirror src/ops/sparse/destination.rs.
 #pragma once
 
-#include "types.cuh"
+#include "sparse/spikes.cuh"
 
-// One block's share of the survey.
-struct alignas(16) Finding {
-  f32 active;    // entries whose source spiked
+// What exact sums must allow for, as one block of `survey` found it.
+struct alignas(8) Finding {
   i32 exponent;  // most terms are below 2^exponent
   u32 degree;    // the most entries that one target has
-
-  __device__ void merge(const Finding& other) {
-    active += other.active;
-    exponent = max(exponent, other.exponent), degree = max(degree, other.degree);
-  }
 
   // A whole warp merges `count` of them, and every lane gets the same.
   __device__ static Finding merged(const Finding* findings, u32 count) {
     Finding all = none();
 #pragma unroll 4
-    for (u32 i = threadIdx.x % kWarp; i < count; i += kWarp) all.merge(findings[i]);
-    return all.across_warp();
+    for (u32 i = threadIdx.x % kWarp; i < count; i += kWarp) {
+      all = {max(all.exponent, findings[i].exponent), max(all.degree, findings[i].degree)};
+    }
+    return {max_of_lanes(all.exponent), max_of_lanes(all.degree)};
   }
 
-  __device__ Finding across_warp() const {
-    return {sum_of_lanes(active), max_of_lanes(exponent), max_of_lanes(degree)};
-  }
-
-  __device__ static Finding none() { return {0, -(1 << 16), 0}; }
+  __device__ static Finding none() { return {-(1 << 16), 0}; }
 };
 
-// Where the choice hangs on activity, both kernels are launched, and one of them returns at once.
 enum class When : u32 { kAlways, kQuiet, kBusy };
+
+// Where the choice of kernel hangs on activity, both are launched, and one returns at once. Every
+// warp of either looks at the same 512 spikes, so they all agree.
+struct Gate {
+  When when;
+  u32 busy_from;  // thousandths of the spikes
+
+  template <class Sum>
+  __device__ bool is_open(const Spikes& spikes) const {
+    if (when == When::kAlways) return true;
+    // Multiples of these two irrational numbers spread evenly over a square.
+    const u32 lane = threadIdx.x % kWarp + 1, vector = __umulhi(lane * 0xc13fa9a9, spikes.vectors);
+    const u32 first = 16 * __umulhi(lane * 0x91e10da5, pieces(spikes.size, 16));
+    const u32 active = __popc(spikes.active_among<Sum, 1>(vector, first, 0));
+    const i32 excess = sum_of_lanes(i32(1000 * active - busy_from * min(spikes.size - first, 16)));
+    return (excess >= 0) == (when == When::kBusy);
+  }
+};
 
 struct Destination {
   void* sums;   // [vectors, targets]
-  u64* digits;  // [2, vectors, targets], for an exact sum
+  u64* digits;  // [2, vectors, targets], for exact sums
   i64 count;    // vectors * targets
-  const Finding* findings;
+  Finding* findings;
   u32 surveyors;
-  f32 busy_from;  // active entries
-  When when;
-
-  __device__ bool is_wanted() const {
-    if (when == When::kAlways) return true;
-    return (Finding::merged(findings, surveyors).active >= busy_from) == (when == When::kBusy);
-  }
+  Gate gate;
 };
 
 template <class Sum>
@@ -67,6 +69,19 @@ struct Adder {
 
   __device__ explicit Adder(const Destination& to) : sums(static_cast<Sum*>(to.sums)) {}
   __device__ void add(i64 target, Sum term) const { atomicAdd(sums + target, term); }
+
+  // To neighbouring targets, all of which exist. Returns false if it cannot do that in one go.
+  __device__ bool add_four(i64 target, const Sum (&terms)[4]) const {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (kSame<Sum, f32>) {
+      if (u64(sums + target) % 16 != 0) return false;
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + target),
+                   "f"(terms[0]), "f"(terms[1]), "f"(terms[2]), "f"(terms[3]));
+      return true;
+    }
+#endif
+    return false;
+  }
 };
 
 // Adds terms as integers, which gives the same bits in any order. A sum is two 64-bit digits that
@@ -102,6 +117,8 @@ struct Adder<Sum, true> {
     }
     atomicOr(low + target, 1ull);
   }
+
+  __device__ bool add_four(i64, const Sum (&)[4]) const { return false; }
 
   __device__ bool holds(i64 target) const { return low[target] % 2 == 0; }
 

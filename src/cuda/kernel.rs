@@ -38,6 +38,7 @@ pub(super) const HEADERS: &[Source] = &[
     source!("sparse/events.cuh"),
     source!("sparse/spikes.cuh"),
     source!("sparse/sums.cuh"),
+    source!("sparse/tasks.cuh"),
     source!("sparse/tile.cuh"),
     source!("tensor/ampere.cuh"),
     source!("tensor/hopper.cuh"),

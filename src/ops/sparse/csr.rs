@@ -54,17 +54,6 @@ pub struct DeviceCsr {
     wide_indptr: bool,
 }
 
-impl DeviceCsr {
-    pub const NONE: Self = Self {
-        indices: DevicePointer::NULL,
-        indptr: DevicePointer::NULL,
-        rows: 0,
-        columns: 0,
-        entries: 0,
-        wide_indptr: false,
-    };
-}
-
 impl Structure<'_, Device> {
     pub fn on_device(&self) -> DeviceCsr {
         DeviceCsr {

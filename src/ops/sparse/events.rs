@@ -18,7 +18,6 @@ const CHUNK_BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 pub struct Events {
     csr: DeviceCsr,
     spikes: DeviceSpikes,
-    vectors: usize,
     chunks: usize,
     chunk_blocks: u32,
     group_shift: u32,
@@ -41,7 +40,6 @@ pub fn plan(structure: &Structure<Device>, spikes: Spikes<Device>, gpu: &Gpu) ->
     let events = Events {
         csr: structure.on_device(),
         spikes: spikes.on_device(),
-        vectors,
         chunks,
         chunk_blocks: chunk_blocks as u32,
         group_shift: group.ilog2(),

@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::{array, iter};
 
 use super::csr::{Csr, DeviceCsr, column};
+use super::destination::{Destination, variants};
 use super::number::{Spike, Sum};
 use super::product::{CpuKernel, DeviceWeights, Product, Sources, Weight, Weights, all_types};
 use super::spikes::DeviceSpikes;
-use super::survey::{Destination, adding, each_adding};
-use crate::cuda::{Gpu, Grid, Kernel, Source, source};
+use crate::cuda::{Gpu, Grid, Kernel, Source, Start, source};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::xla::{Call, Device, DevicePointer, Host, Op, Output, Pool};
@@ -36,9 +36,7 @@ pub struct Gather;
 #[repr(C)]
 struct Filter {
     spikes: DeviceSpikes,
-    to: Destination,
     bits: DevicePointer,
-    vectors: usize,
     words: u32,
 }
 
@@ -49,12 +47,15 @@ struct Parameters {
     csr: DeviceCsr,
     weights: DeviceWeights,
     filter: Filter,
+    to: Destination,
+    short_columns: DevicePointer,
+    high_bits: DevicePointer,
     span: usize,
     blocks_per_vector: u32,
 }
 
-fn gather_kernel(types: [DType; 3]) -> Kernel {
-    Kernel::new(SOURCE, "gather", &types)
+fn gather_kernel(types: [DType; 3], is_exact: usize) -> Kernel {
+    Kernel::new(SOURCE, "gather", &types).with_sizes(&[is_exact])
 }
 
 fn filter_kernel(spike: DType) -> Kernel {
@@ -75,13 +76,8 @@ pub fn launch(
     ensure!(words.is_power_of_two(), "scratch must be 2^k words a vector, got {words}");
     let words = if vectors * entries < FILTER_FROM_ENTRIES { 0 } else { words };
 
-    let filter = Filter {
-        spikes: product.spikes.on_device(),
-        to,
-        bits: scratch.pointer(),
-        vectors,
-        words: words as u32,
-    };
+    let filter =
+        Filter { spikes: product.spikes.on_device(), bits: scratch.pointer(), words: words as u32 };
     let threads = THREADS as u32;
     if words > 0 {
         let grid = Grid::covering(vectors * words * 32, THREADS);
@@ -93,16 +89,25 @@ pub fn launch(
     let most_blocks = (resident * vectors.min(4)).div_ceil(vectors);
     let span = entries.div_ceil(most_blocks * WARPS).next_multiple_of(TILE);
     let blocks_per_vector = entries.div_ceil(span * WARPS);
+    // They must tell every column apart, and a bad one too.
+    let short = product.short_columns.filter(|short| {
+        let bits = if short.high.len() > 0 { 18 } else { 16 };
+        structure.columns < 1 << bits && short.low.pointer().address().is_multiple_of(16)
+    });
     let parameters = Parameters {
         csr: structure.on_device(),
         weights: product.weights(),
         filter,
+        to,
+        short_columns: short.map_or(DevicePointer::NULL, |short| short.low.pointer()),
+        high_bits: short.map_or(DevicePointer::NULL, |short| short.high.pointer()),
         span,
         blocks_per_vector: blocks_per_vector as u32,
     };
     let grid =
         Grid { blocks: vectors * blocks_per_vector, threads, shared_bytes: 4 * words.max(1) };
-    gpu.launch(adding(gather_kernel(product.types()), to.is_exact()), grid, &parameters)
+    let start = if words > 0 { Start::Early } else { Start::InOrder };
+    gpu.launch_with(start, gather_kernel(product.types(), to.is_exact()), grid, &parameters)
 }
 
 impl Op for Gather {
@@ -125,7 +130,7 @@ impl Op for Gather {
     fn kernels() -> Vec<Kernel> {
         let filters = [DType::Bool, DType::F32, DType::F64, DType::I32].map(filter_kernel);
         all_types()
-            .flat_map(|types| each_adding(gather_kernel(types), types[2]))
+            .flat_map(|types| variants(types[2], move |is_exact| gather_kernel(types, is_exact)))
             .chain(filters)
             .collect()
     }

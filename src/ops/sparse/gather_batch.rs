@@ -1,26 +1,21 @@
 //! `sums += W @ spikes` for many vectors at once, at a cost that does not depend on activity.
 //!
-//! The scratch is `[slabs, columns, width]`: the spikes, with `width` vectors side by side.
+//! The scratch holds the spikes as `turn` lays them out. On a GPU, it may hold bools as bits.
 
 use std::{array, hint::black_box, iter, ops::Range};
 
-use super::csr::{Csr, DeviceCsr, Structure, column};
+use super::csr::{Csr, column};
+use super::destination::{Destination, variants};
 use super::number::{Spike, Sum};
 use super::product::{CpuKernel, DeviceWeights, Product, Weight, Weights, all_types};
 use super::spikes::DeviceSpikes;
-use super::survey::{Destination, adding, each_adding};
-use super::turn::{BLOCK, turn};
-use crate::cuda::{Gpu, Grid, Kernel, Source, source};
+use super::tasks::{self, Tasks};
+use super::turn::{self, BLOCK, turn};
+use crate::cuda::{Gpu, Kernel, Start, source};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::simd::{prefetch, vectorized};
 use crate::xla::{Device, DevicePointer, Host, Output, Pool, Tile, tiles};
-
-const SOURCE: Source = source!("sparse/gather_batch.cu");
-const THREADS: usize = 1024;
-const TEAM: usize = 8;
-const LANE_BYTES: usize = 16;
-const LEAST_CHUNK: usize = 128;
 
 /// Entries that make a CPU task worth handing to another thread.
 const TASK_ENTRIES: usize = 1 << 14;
@@ -30,37 +25,32 @@ const ENTRIES_AHEAD: usize = 12;
 
 pub struct GatherBatch;
 
-/// `Turned` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Turned {
-    spikes: DeviceSpikes,
-    to: Destination,
-    values: DevicePointer,
-    vectors: u32,
-    slabs: u32,
-    lanes: u32,
-}
-
 /// `GatherBatch` in the kernel.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Parameters {
-    csr: DeviceCsr,
+    tasks: Tasks,
     weights: DeviceWeights,
-    turned: Turned,
-    chunk: usize,
-    chunks: usize,
+    spikes: DeviceSpikes,
+    to: Destination,
+    turned: DevicePointer,
+    width: u32,
 }
 
-fn kernel([weight, _, sum]: [DType; 3]) -> Kernel {
-    Kernel::new(SOURCE, "gather_batch", &[weight, sum])
+fn kernel([weight, _, sum]: [DType; 3], has_bits: bool, is_exact: usize) -> Kernel {
+    Kernel::new(source!("sparse/gather_batch.cu"), "gather_batch", &[weight, sum])
+        .with_sizes(&[has_bits.into(), is_exact])
+}
+
+/// A lane's 32 sums of f64 would not fit its registers.
+fn may_have_bits([_, spike, sum]: [DType; 3]) -> bool {
+    spike == DType::Bool && sum != DType::F64
 }
 
 pub fn kernels() -> impl Iterator<Item = Kernel> {
-    let turns = [DType::F32, DType::F64, DType::I32].map(|sum| Kernel::new(SOURCE, "turn", &[sum]));
-    let types = all_types().filter(|types| types[1] == DType::Bool);
-    types.flat_map(|types| each_adding(kernel(types), types[2])).chain(turns)
+    all_types().filter(|&types| types[1] != DType::Bool || may_have_bits(types)).flat_map(|types| {
+        variants(types[2], move |is_exact| kernel(types, may_have_bits(types), is_exact))
+    })
 }
 
 pub fn launch(
@@ -69,41 +59,24 @@ pub fn launch(
     to: Destination,
     gpu: &Gpu,
 ) -> Result<()> {
-    let Structure { vectors, rows, columns, entries, .. } = product.structure;
-    let (_, width) = scratch.vectors()?;
-    let bytes = width * product.sum.size();
-    ensure!([32, 64, TEAM * LANE_BYTES].contains(&bytes), "a slab cannot be {bytes} bytes wide");
-    let (slabs, lanes) = (vectors.div_ceil(width), bytes / LANE_BYTES);
-    scratch.expect_dtype(&[product.sum])?;
-    scratch.expect_len(slabs * columns * width)?;
-
-    let turned = Turned {
-        spikes: product.spikes.on_device(),
-        to,
-        values: scratch.pointer(),
-        vectors: vectors as u32,
-        slabs: slabs as u32,
-        lanes: lanes as u32,
-    };
-    let resident = gpu.multiprocessors() * THREADS;
-    let grid = Grid::covering((slabs * columns * lanes / 2).min(2 * resident), THREADS);
-    gpu.launch(Kernel::new(SOURCE, "turn", &[product.sum]), grid, &turned)?;
-
-    // Rows of the usual length stay whole, so that they keep pace with each other.
-    let chunk = (entries * 5 / 4 / rows).next_power_of_two().clamp(LEAST_CHUNK, 2048);
-    let chunks = (entries - 1) / chunk;
+    let (spikes, has_bits) = (product.spikes, scratch.dtype() == DType::U32);
+    ensure!(!has_bits || may_have_bits(product.types()), "these spikes cannot be taken as bits");
+    let width = turn::launch(spikes, product.sum, to.gate, scratch, gpu)?;
+    let tasks = Tasks::new(&product.structure);
     let parameters = Parameters {
-        csr: product.structure.on_device(),
+        tasks,
         weights: product.weights(),
-        turned,
-        chunk,
-        chunks,
+        spikes: spikes.on_device(),
+        to,
+        turned: scratch.pointer(),
+        width: width as u32,
     };
-    let threads = slabs
-        * ((rows * TEAM).next_multiple_of(THREADS) + (chunks * TEAM).next_multiple_of(THREADS));
-    gpu.launch(
-        adding(kernel(product.types()), to.is_exact()),
-        Grid::covering(threads.min(resident), THREADS),
+    let grid =
+        tasks::grid(spikes.vectors.div_ceil(width) * (product.structure.rows + tasks.chunks), gpu);
+    gpu.launch_with(
+        Start::Early,
+        kernel(product.types(), has_bits, to.is_exact()),
+        grid,
         &parameters,
     )
 }

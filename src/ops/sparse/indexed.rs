@@ -5,16 +5,17 @@
 //! and `jax_ops/_sparse/plan.py` decides what to give.
 
 use super::csr::{MAX_AXIS, Structure};
+use super::destination::{Destination, Gate, When};
+use super::exact::{self, Exact};
 use super::gather::{self, Gather};
 use super::gather_batch::{self, GatherBatch};
-use super::product::Product;
+use super::product::{Product, ShortColumns};
 use super::scatter::{self, Scatter};
-use super::scatter_tiles::{self, Tiling};
 use super::spikes::Spikes;
-use super::survey::{self, Destination, Survey, When};
+use super::{scatter_tiles, turn};
 use crate::cuda::{Gpu, Kernel};
 use crate::error::{Result, ensure};
-use crate::xla::{Call, Device, Host, Op, Output, Pool};
+use crate::xla::{Call, Device, Host, Input, Op, Output, Pool};
 
 /// A `busy_from` that no activity reaches. The matrix by target then serves only exact sums.
 const NEVER: usize = 1001;
@@ -23,7 +24,7 @@ pub struct Indexed;
 
 struct Arguments<'a, Memory> {
     by_source: Option<Product<'a, Memory>>,
-    tiling: Tiling<'a, Memory>,
+    cuts: Input<'a, Memory>,
     by_target: Option<Product<'a, Memory>>,
     busy_from: usize,
     /// Whether gathering takes all vectors at once.
@@ -31,7 +32,7 @@ struct Arguments<'a, Memory> {
     /// Updated in place.
     sums: Output<'a, Memory>,
     scratch: Output<'a, Memory>,
-    /// For a GPU's survey. Sums are exact if there are digits.
+    /// For exact sums on a GPU.
     findings: Output<'a, Memory>,
     digits: Output<'a, Memory>,
 }
@@ -45,6 +46,7 @@ impl<'a, Memory: Copy> Arguments<'a, Memory> {
             "data",
             "spikes",
             "short columns",
+            "high bits",
             "cuts",
             "indices by source",
             "indptr by source",
@@ -53,7 +55,7 @@ impl<'a, Memory: Copy> Arguments<'a, Memory> {
             "indptr by target",
             "positions by target",
         ];
-        let ([data, spikes, short_columns, cuts, views @ ..], [sums, scratch, findings, digits]) =
+        let ([data, spikes, low, high, cuts, views @ ..], [sums, scratch, findings, digits]) =
             call.buffers(inputs, ["sums", "scratch", "findings", "digits"], 1)?;
         let spikes = Spikes::new(spikes, sources)?;
         let (from, to) = (spikes.sizes(), sums.vectors()?);
@@ -64,7 +66,11 @@ impl<'a, Memory: Copy> Arguments<'a, Memory> {
             }
             let structure = Structure::new(indices, indptr, by_row, by_column)?;
             ensure!(!structure.has_no_work(), "the product must not be empty");
-            Product::new(structure, data, spikes, sums.dtype())?.with_positions(positions).map(Some)
+            let product = Product::new(structure, data, spikes, sums.dtype())?;
+            match positions.len() {
+                0 => product.with_short_columns(ShortColumns { low, high }).map(Some),
+                _ => product.with_positions(positions).map(Some),
+            }
         };
         let (by_source, by_target) = (view(0, from, to)?, view(3, to, from)?);
         let needs_targets = busy_from < NEVER || digits.len() > 0;
@@ -78,10 +84,9 @@ impl<'a, Memory: Copy> Arguments<'a, Memory> {
             is_batched || busy_from == NEVER || !is_view,
             "only a batch gathers from a column-major view"
         );
-        let tiling = Tiling { short_columns, cuts };
         Ok(Self {
             by_source,
-            tiling,
+            cuts,
             by_target,
             busy_from,
             is_batched,
@@ -117,34 +122,33 @@ impl Op for Indexed {
         let arguments = Arguments::new(call)?;
         let Arguments { by_source, by_target, busy_from, sums, scratch, findings, digits, .. } =
             &arguments;
-        let is_choice = (1..NEVER).contains(busy_from);
-        let counted = by_source.as_ref().filter(|_| is_choice);
-        let surveyed = by_target.as_ref().filter(|_| is_choice || digits.len() > 0);
-        let survey = surveyed
-            .map(|product| Survey::launch(counted, product, [sums, findings, digits], gpu))
+        let exactly = by_target.as_ref().filter(|_| digits.len() > 0);
+        let exact = exactly
+            .map(|product| Exact::begin(product, [sums, findings, digits], gpu))
             .transpose()?;
-
-        let destination = |when, product: &Product<Device>| {
-            let mut to = survey.map_or(Destination::new(sums), |survey| survey.to);
-            let entries = product.structure.vectors * product.structure.entries;
-            to.busy_from = entries as f32 * *busy_from as f32 / 1000.0;
-            to.when = if is_choice { when } else { When::Always };
-            to
+        let to = |when| {
+            let is_choice = (1..NEVER).contains(busy_from);
+            let gate =
+                if is_choice { Gate { when, busy_from: *busy_from as u32 } } else { Gate::OPEN };
+            Destination { gate, ..exact.map_or(Destination::new(sums), |exact| exact.to) }
         };
-        if let Some(product) = by_source {
-            let to = destination(When::Quiet, product);
-            if !(may_tile && scatter_tiles::launch(product, arguments.tiling, to, gpu)?) {
-                scatter::launch(product, to, gpu)?;
-            }
-        }
         if let Some(product) = by_target.as_ref().filter(|_| *busy_from < NEVER) {
             let launch = if arguments.is_batched { gather_batch::launch } else { gather::launch };
-            launch(product, scratch, destination(When::Busy, product), gpu)?;
+            launch(product, scratch, to(When::Busy), gpu)?;
         }
-        survey.zip(surveyed).map_or(Ok(()), |(survey, product)| survey.finish(product.types(), gpu))
+        if let Some(product) = by_source
+            && !(may_tile && scatter_tiles::launch(product, arguments.cuts, to(When::Quiet), gpu)?)
+        {
+            scatter::launch(product, to(When::Quiet), gpu)?;
+        }
+        exact.zip(exactly).map_or(Ok(()), |(exact, product)| exact.finish(product, gpu))
     }
 
     fn kernels() -> Vec<Kernel> {
-        survey::kernels().chain(scatter_tiles::kernels()).chain(gather_batch::kernels()).collect()
+        exact::kernels()
+            .chain(turn::kernels())
+            .chain(scatter_tiles::kernels())
+            .chain(gather_batch::kernels())
+            .collect()
     }
 }

@@ -1,7 +1,9 @@
 //! Products of a CSR matrix with spikes, and their weight gradient.
 
 mod csr;
+mod destination;
 mod events;
+mod exact;
 mod gather;
 mod gather_batch;
 mod indexed;
@@ -12,7 +14,7 @@ mod product;
 mod scatter;
 mod scatter_tiles;
 mod spikes;
-mod survey;
+mod tasks;
 mod turn;
 
 pub use gather::Gather;

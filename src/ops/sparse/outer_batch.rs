@@ -1,23 +1,25 @@
 //! `sums[entry] = left[:, row] · right[:, column]` for many vectors, summed in a fixed order.
 //!
-//! One side holds the spikes, and the cost falls with their activity. On a GPU either side may be
+//! The sums are updated in place, and must start at zero. One side holds the spikes, and the cost falls with their activity. On a GPU either side may be
 //! bits, and the scratch has one bit for each spike. On CPU it holds both sides in slabs.
 
 use std::{array, hint::black_box, iter};
 
-use super::csr::{Csr, DeviceCsr, MAX_AXIS, Structure, column};
+use super::csr::{Csr, MAX_AXIS, column};
+use super::destination::Gate;
 use super::number::{Spike, Sum, count_active};
 use super::outer::{self, CpuOuter, SUMS, Sides};
 use super::spikes::{DeviceSpikes, Spikes};
-use super::turn::turn;
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use super::tasks::{self, TEAM, Tasks};
+use super::turn::{self, turn};
+use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::simd::vectorized;
 use crate::xla::{Call, Device, DevicePointer, Host, Op, Output, Pool};
 
-const THREADS: usize = 256;
-const BLOCKS_PER_MULTIPROCESSOR: usize = 6;
+/// Entries that a team of the CUDA kernel takes at a time.
+const PASS: usize = 4 * TEAM;
 
 /// Vectors in a slab on CPU.
 const LANES: usize = 32;
@@ -31,73 +33,73 @@ pub struct OuterBatch;
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Parameters {
-    csr: DeviceCsr,
-    events: DeviceSpikes,
-    other: DeviceSpikes,
-    masks: DevicePointer,
+    tasks: Tasks,
+    left: DeviceSpikes,
+    right: DeviceSpikes,
+    bits: DevicePointer,
     sums: DevicePointer,
-    span: usize,
-    vectors: u32,
+    fractions: u32,
     events_are_rows: bool,
 }
 
-fn kernel(name: &'static str, sum: DType) -> Kernel {
-    Kernel::new(source!("sparse/outer_batch.cu"), name, &[sum])
+fn kernel(right: DType, sum: DType) -> Kernel {
+    Kernel::new(source!("sparse/outer_batch.cu"), "outer_batch", &[right, sum])
 }
 
-fn arguments<Memory: Copy>(call: Call<Memory>) -> Result<(Sides<Memory>, [Output<Memory>; 2])> {
+type Arguments<'a, Memory> = (Sides<'a, Memory>, [Output<'a, Memory>; 2]);
+
+/// `None` if the sums stay as they are.
+fn arguments<Memory: Copy>(call: Call<Memory>) -> Result<Option<Arguments<Memory>>> {
     let columns = call.size("columns", 0..=MAX_AXIS)?;
     let ([indices, indptr, left, right], outputs) =
-        call.buffers(["indices", "indptr", "left", "right"], ["sums", "scratch"], 0)?;
+        call.buffers(["indices", "indptr", "left", "right"], ["sums", "scratch"], 1)?;
     let (left, right) =
         (Spikes::new(left, indptr.len().saturating_sub(1))?, Spikes::new(right, columns)?);
-    Ok((Sides::new(indices, indptr, left, right, &outputs[0])?, outputs))
+    let sides = Sides::new(indices, indptr, left, right, &outputs[0])?;
+    Ok((!sides.structure.has_no_work()).then_some((sides, outputs)))
 }
 
 impl Op for OuterBatch {
     const NAME: &'static str = "csr_outer_batch";
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        let (sides, [sums, scratch]) = arguments(call)?;
+        let Some((sides, [sums, scratch])) = arguments(call)? else { return Ok(()) };
         sides.run(InSlabs { scratch }, sums, pool)
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
         let events_are_rows = call.size("events_are_rows", 0..=1)? == 1;
-        let (Sides { structure, left, right }, [sums, scratch]) = arguments(call)?;
-        let Structure { vectors, entries, .. } = structure;
-        let (events, other) = if events_are_rows { (left, right) } else { (right, left) };
-        let masks = events.size * vectors.div_ceil(32);
+        let Some((Sides { structure, left, right }, [sums, scratch])) = arguments(call)? else {
+            return Ok(());
+        };
         scratch.expect_dtype(&[DType::U32])?;
-        scratch.expect_len(masks)?;
+        turn::launch(
+            if events_are_rows { left } else { right },
+            sums.dtype(),
+            Gate::OPEN,
+            &scratch,
+            gpu,
+        )?;
 
-        let warps = gpu.multiprocessors() * BLOCKS_PER_MULTIPROCESSOR * THREADS / 32;
-        let span = entries.div_ceil(warps).next_multiple_of(32);
+        // Most fractions are then one pass.
+        let tasks = Tasks::new(&structure);
+        let fractions =
+            (structure.entries * 9 / 8 / structure.rows).clamp(1, 2 * tasks.chunk).div_ceil(PASS);
         let parameters = Parameters {
-            csr: structure.on_device(),
-            events: events.on_device(),
-            other: other.on_device(),
-            masks: scratch.pointer(),
+            tasks,
+            left: left.on_device(),
+            right: right.on_device(),
+            bits: scratch.pointer(),
             sums: sums.pointer(),
-            span,
-            vectors: vectors as u32,
+            fractions: fractions as u32,
             events_are_rows,
         };
-        if masks > 0 {
-            gpu.launch(kernel("mask", sums.dtype()), Grid::covering(masks, THREADS), &parameters)?;
-        }
-        if entries == 0 {
-            return Ok(());
-        }
-        gpu.launch(
-            kernel("outer_batch", sums.dtype()),
-            Grid::covering(entries.div_ceil(span) * 32, THREADS),
-            &parameters,
-        )
+        let grid = tasks::grid((fractions * structure.rows + tasks.chunks) * 4, gpu);
+        gpu.launch(kernel(right.dtype(), sums.dtype()), grid, &parameters)
     }
 
     fn kernels() -> Vec<Kernel> {
-        SUMS.into_iter().flat_map(|sum| [kernel("mask", sum), kernel("outer_batch", sum)]).collect()
+        SUMS.into_iter().flat_map(|sum| [kernel(DType::Bool, sum), kernel(sum, sum)]).collect()
     }
 }
 
@@ -114,10 +116,6 @@ impl CpuOuter for InSlabs<'_> {
         sums: &mut [A],
         pool: &Pool,
     ) -> Result<()> {
-        pool.for_each(sums.chunks_mut(16 * TASK_ENTRIES), |sums| sums.fill(A::default()));
-        if left.is_empty() || right.is_empty() {
-            return Ok(());
-        }
         let slabs = (left.len() / csr.rows).div_ceil(LANES);
         if count_active(left) < SLAB_COST * slabs * csr.rows {
             return outer::ByEvents.run(csr, left, right, sums, pool);

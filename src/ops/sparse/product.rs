@@ -23,8 +23,18 @@ pub struct Product<'a, Memory> {
     pub data: Input<'a, Memory>,
     /// Of each entry's weight in `data`, if the structure is a column-major view.
     pub positions: Option<Input<'a, Memory>>,
+    pub short_columns: Option<ShortColumns<'a, Memory>>,
     pub spikes: Spikes<'a, Memory>,
     pub sum: DType,
+}
+
+/// The columns in fewer bytes.
+#[derive(Clone, Copy)]
+pub struct ShortColumns<'a, Memory> {
+    /// 16 bits of each.
+    pub low: Input<'a, Memory>,
+    /// Empty, or the next two bits of each, for every whole eight entries.
+    pub high: Input<'a, Memory>,
 }
 
 /// The sums, which are updated in place, and the scratch.
@@ -42,7 +52,7 @@ impl<'a, Memory: Copy> Product<'a, Memory> {
             [1, entries].contains(&weights),
             "data must have 1 or {entries} values, got {weights}"
         );
-        let product = Self { structure, data, positions: None, spikes, sum };
+        let product = Self { structure, data, positions: None, short_columns: None, spikes, sum };
         let types = product.types();
         ensure!(all_types().any(|known| known == types), "no kernel has the types {types:?}");
         Ok(product)
@@ -65,14 +75,28 @@ impl<'a, Memory: Copy> Product<'a, Memory> {
         Ok((!product.structure.has_no_work()).then_some((product, outputs)))
     }
 
-    /// Empty positions are none, and a shared weight needs none.
+    /// A shared weight needs none.
     pub fn with_positions(self, positions: Input<'a, Memory>) -> Result<Self> {
-        if positions.len() == 0 || self.data.len() == 1 {
+        if self.data.len() == 1 {
             return Ok(self);
         }
         positions.expect_dtype(&[DType::I32])?;
         positions.expect_len(self.structure.entries)?;
         Ok(Self { positions: Some(positions), ..self })
+    }
+
+    /// Empty ones are none.
+    pub fn with_short_columns(self, short: ShortColumns<'a, Memory>) -> Result<Self> {
+        if short.low.len() == 0 {
+            return Ok(self);
+        }
+        short.low.expect_dtype(&[DType::U16])?;
+        short.low.expect_len(self.structure.entries)?;
+        if short.high.len() > 0 {
+            short.high.expect_dtype(&[DType::U16])?;
+            short.high.expect_len(self.structure.entries / 8)?;
+        }
+        Ok(Self { short_columns: Some(short), ..self })
     }
 
     /// Of the weights, the spikes and the sums.

@@ -4,10 +4,10 @@ use std::iter;
 use std::ops::Range;
 
 use super::csr::{Csr, column};
+use super::destination::{Destination, variants};
 use super::events::{self, Events};
 use super::number::{Spike, Sum};
 use super::product::{CpuKernel, DeviceWeights, Product, Sources, Weight, Weights, all_types};
-use super::survey::{Destination, adding, each_adding};
 use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -31,14 +31,19 @@ struct Parameters {
     to: Destination,
 }
 
-fn kernel(types: [DType; 3]) -> Kernel {
-    Kernel::new(source!("sparse/scatter.cu"), "scatter", &types)
+fn kernel(types: [DType; 3], is_exact: usize) -> Kernel {
+    Kernel::new(source!("sparse/scatter.cu"), "scatter", &types).with_sizes(&[is_exact])
 }
 
 pub fn launch(product: &Product<Device>, to: Destination, gpu: &Gpu) -> Result<()> {
     let (events, grid) = events::plan(&product.structure, product.spikes, gpu);
     let parameters = Parameters { events, weights: product.weights(), to };
-    gpu.launch(adding(kernel(product.types()), to.is_exact()), grid, &parameters)
+    gpu.launch_with(
+        to.start_of_scatter(),
+        kernel(product.types(), to.is_exact()),
+        grid,
+        &parameters,
+    )
 }
 
 impl Op for Scatter {
@@ -57,7 +62,9 @@ impl Op for Scatter {
     }
 
     fn kernels() -> Vec<Kernel> {
-        all_types().flat_map(|types| each_adding(kernel(types), types[2])).collect()
+        all_types()
+            .flat_map(|types| variants(types[2], move |is_exact| kernel(types, is_exact)))
+            .collect()
     }
 }
 

@@ -1,20 +1,20 @@
 //! Plans `sums += spikes @ W` with sums in shared memory, a tile of the columns at a time.
 
 use super::csr::{DeviceCsr, Structure};
+use super::destination::{Destination, variants};
 use super::product::{DeviceWeights, Product, all_types};
 use super::spikes::DeviceSpikes;
-use super::survey::{Destination, adding, each_adding};
 use crate::cuda::{Gpu, Grid, Kernel, source};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::xla::{Device, DevicePointer, Input};
 
-const THREADS: usize = 512;
-const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
+const THREADS: usize = 1024;
+const BLOCKS_PER_MULTIPROCESSOR: usize = 1;
 /// The kernel's lists, and what the driver keeps for a block.
 const OTHER_SHARED_BYTES: usize = 24 * THREADS;
 /// Wider tiles take too much from the first cache, which holds the reads that are under way.
-const MOST_TILE_BYTES: usize = 88 << 10;
+const MOST_TILE_BYTES: usize = 132 << 10;
 
 /// A run of a row in a tile must have this many entries on average.
 const LEAST_RUN: usize = 12;
@@ -24,16 +24,6 @@ const ASSUMED_SILENCE: usize = 20;
 const BLOCK_COST: usize = 6000;
 const RUN_COST: usize = 16;
 const TARGET_COST: usize = 1;
-
-/// What `prepare` builds for one direction. Either may be empty.
-#[derive(Clone, Copy)]
-pub struct Tiling<'a, Memory> {
-    /// The low 16 bits of each entry's column.
-    pub short_columns: Input<'a, Memory>,
-    /// The columns are in pieces, whose width is a power of two. For each piece but the first, this
-    /// holds where each row reaches it.
-    pub cuts: Input<'a, Memory>,
-}
 
 /// `ScatterTiles` in the kernel.
 #[derive(Clone, Copy)]
@@ -48,20 +38,20 @@ struct Parameters {
     pieces: u32,
     pieces_per_tile: u32,
     tile_width: u32,
-    vectors: u32,
     parts: u32,
 }
 
-fn kernel([weight, _, sum]: [DType; 3], column: DType) -> Kernel {
+fn kernel([weight, _, sum]: [DType; 3], column: DType, is_exact: usize) -> Kernel {
     Kernel::new(source!("sparse/scatter_tiles.cu"), "scatter_tiles", &[weight, column, sum])
+        .with_sizes(&[is_exact])
 }
 
 pub fn kernels() -> impl Iterator<Item = Kernel> {
     all_types().filter(|&[_, spike, sum]| spike == DType::Bool && sum != DType::F64).flat_map(
         |types| {
-            [DType::U16, DType::I32]
-                .into_iter()
-                .flat_map(move |column| each_adding(kernel(types, column), types[2]))
+            [DType::U16, DType::I32].into_iter().flat_map(move |column| {
+                variants(types[2], move |is_exact| kernel(types, column, is_exact))
+            })
         },
     )
 }
@@ -102,27 +92,22 @@ fn choose(
         })
 }
 
-/// Returns false, and does nothing, if tiles do not suit this product.
+/// The columns are in pieces, whose width is a power of two. For each piece but the first, `cuts` holds
+/// where each row reaches it. Returns false, and does nothing, if tiles do not suit this product.
 pub fn launch(
     product: &Product<Device>,
-    tiling: Tiling<Device>,
+    cuts: Input<Device>,
     to: Destination,
     gpu: &Gpu,
 ) -> Result<bool> {
-    let (structure, Tiling { short_columns, cuts }) = (&product.structure, tiling);
+    let structure = &product.structure;
     let Structure { vectors, rows, columns, entries, .. } = *structure;
     let pieces = cuts.len() / rows + 1;
     cuts.expect_dtype(&[DType::I32])?;
     cuts.expect_len((pieces - 1) * rows)?;
     let covered = columns.div_ceil(columns.div_ceil(pieces).next_power_of_two());
     ensure!(covered == pieces, "{columns} columns cannot be in {pieces} pieces");
-    let is_short = short_columns.len() > 0;
-    if is_short {
-        short_columns.expect_dtype(&[DType::U16])?;
-        short_columns.expect_len(entries)?;
-        ensure!(product.positions.is_none(), "a column-major view has no short columns");
-    }
-    let indices = if is_short { short_columns } else { structure.indices };
+    let indices = product.short_columns.map_or(structure.indices, |short| short.low);
 
     let is_aligned = [Some(indices), Some(product.data), product.positions]
         .iter()
@@ -133,7 +118,7 @@ pub fn launch(
     let room = gpu.most_shared_bytes().saturating_sub(OTHER_SHARED_BYTES).min(MOST_TILE_BYTES);
     let slots = gpu.multiprocessors() * BLOCKS_PER_MULTIPROCESSOR;
     let shape =
-        (suits && is_aligned).then(|| choose(structure, pieces, room / target_bytes - 32, slots));
+        (suits && is_aligned).then(|| choose(structure, pieces, room / target_bytes - 64, slots));
     let Some(shape) = shape.flatten() else { return Ok(false) };
 
     let parameters = Parameters {
@@ -146,14 +131,18 @@ pub fn launch(
         pieces: pieces as u32,
         pieces_per_tile: shape.pieces_per_tile as u32,
         tile_width: shape.width as u32,
-        vectors: vectors as u32,
         parts: shape.parts as u32,
     };
     let grid = Grid {
         blocks: vectors * shape.tiles * shape.parts,
         threads: THREADS as u32,
-        shared_bytes: (shape.width + 32) * target_bytes,
+        shared_bytes: (shape.width.next_multiple_of(32) + 32) * target_bytes,
     };
-    gpu.launch(adding(kernel(product.types(), indices.dtype()), to.is_exact()), grid, &parameters)?;
+    gpu.launch_with(
+        to.start_of_scatter(),
+        kernel(product.types(), indices.dtype(), to.is_exact()),
+        grid,
+        &parameters,
+    )?;
     Ok(true)
 }

@@ -44,6 +44,7 @@ impl<'a, Memory: Copy> Spikes<'a, Memory> {
 pub struct DeviceSpikes {
     data: DevicePointer,
     stride: usize,
+    vectors: u32,
     size: u32,
     shift: u32,
     is_graded: bool,
@@ -56,6 +57,7 @@ impl Spikes<'_, Device> {
         DeviceSpikes {
             data,
             stride: self.stride,
+            vectors: self.vectors as u32,
             size: self.size as u32,
             shift: if self.buffer.dtype() == DType::U32 { 3 } else { 0 },
             is_graded: self.dtype() != DType::Bool,

@@ -1,0 +1,64 @@
+//! Where the terms of a product go on a GPU. The structs mirror `kernels/sparse/sums.cuh`.
+
+use crate::cuda::{Kernel, Start};
+use crate::dtype::DType;
+use crate::xla::{Device, DevicePointer, Output};
+
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u32)]
+pub enum When {
+    Always,
+    Quiet,
+    Busy,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Gate {
+    pub when: When,
+    /// Thousandths of the spikes.
+    pub busy_from: u32,
+}
+
+impl Gate {
+    pub const OPEN: Self = Self { when: When::Always, busy_from: 0 };
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Destination {
+    pub sums: DevicePointer,
+    pub digits: DevicePointer,
+    pub count: usize,
+    pub findings: DevicePointer,
+    pub surveyors: u32,
+    pub gate: Gate,
+}
+
+impl Destination {
+    pub fn new(sums: &Output<Device>) -> Self {
+        Self {
+            sums: sums.pointer(),
+            digits: DevicePointer::NULL,
+            count: sums.len(),
+            findings: DevicePointer::NULL,
+            surveyors: 0,
+            gate: Gate::OPEN,
+        }
+    }
+
+    /// The last argument of a kernel that adds to it.
+    pub fn is_exact(&self) -> usize {
+        usize::from(self.surveyors > 0)
+    }
+
+    /// A scatter that shares the work with a gather follows it, and need not wait for it to end.
+    pub fn start_of_scatter(&self) -> Start {
+        if self.gate.when == When::Quiet { Start::Early } else { Start::InOrder }
+    }
+}
+
+/// A kernel for each value of that argument. Integers give the same sum in any order as they are.
+pub fn variants(sum: DType, kernel: impl Fn(usize) -> Kernel) -> impl Iterator<Item = Kernel> {
+    (0..=usize::from(sum != DType::I32)).map(kernel)
+}
