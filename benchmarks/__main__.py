@@ -10,11 +10,11 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import encoding, linear, networks, plots, products, startup
+from benchmarks import encoding, linear, networks, plots, products, startup, training
 from benchmarks.harness import Timing, measure
 
 # A new op adds its cases here.
-CASES = [*networks.CASES, *products.CASES, *encoding.CASES, *linear.CASES]
+CASES = [*networks.CASES, *products.CASES, *training.CASES, *encoding.CASES, *linear.CASES]
 
 
 def describe_machine() -> str:
@@ -32,18 +32,27 @@ def write_csv(timings: list[Timing], path: Path) -> None:
 
 
 def run(args: argparse.Namespace) -> Iterator[list[Timing]]:
-    if args.match in startup.NAME:
+    if any(text in startup.NAME for text in args.match):
         print(startup.NAME)
         yield startup.measure(args.libraries)
     for case in CASES:
-        if args.match in case.name and jax.default_backend() in case.platforms:
+        if (
+            any(text in case.name for text in args.match)
+            and jax.default_backend() in case.platforms
+        ):
             print(case.name, flush=True)
             yield measure(case, args.libraries, args.rounds, args.unroll)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("-k", "--match", default="", help="run the cases whose name contains this")
+    parser.add_argument(
+        "-k",
+        "--match",
+        nargs="+",
+        default=[""],
+        help="run the cases whose name contains one of these",
+    )
     parser.add_argument(
         "--libraries", nargs="+", choices=list(plots.COLOURS), help="(default: all)"
     )
@@ -61,7 +70,7 @@ def main() -> None:
         for t in timings:
             spread = f"({t.fastest_us:,.1f} to {t.slowest_us:,.1f})"
             spread += f"  {t.gigabytes_per_second:,.0f} GB/s" if t.gigabytes_per_second else ""
-            print(f"  {t.library:<11}{t.route:<12}{t.median_us:>13,.1f} us  {spread}", flush=True)
+            print(f"  {t.library:<11}{t.route:<14}{t.median_us:>13,.1f} us  {spread}", flush=True)
     if not results:
         parser.error(f"nothing matches on this {jax.default_backend()}")
     stem = args.out / jax.default_backend()

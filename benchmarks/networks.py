@@ -40,9 +40,9 @@ def _trial(neurons: int, steps: int, unroll: int) -> Trial:
             )[0]
 
         converted = [route.convert(matrix) for matrix in matrices]
-        early, _ = run(EXACT_STEPS, start, *converted)
+        early, _ = route.in_context(partial(run, EXACT_STEPS, start, *converted))()
         check_close(np.stack([early.ge, early.gi]), np.stack([expected.ge, expected.gi]), 1e-2)
-        return partial(run, steps, start, *converted)
+        return route.in_context(partial(run, steps, start, *converted))
 
     def check(result: Any) -> None:
         rate = float(result[1].mean()) / (steps * coba.DT / 1000)
@@ -51,7 +51,9 @@ def _trial(neurons: int, steps: int, unroll: int) -> Trial:
 
     shape = neurons, neurons
     by_hand = [
-        transposed_by_hand(route) for route in gather_routes(shape) if route.library != "dense"
+        transposed_by_hand(route)
+        for route in gather_routes(shape)
+        if route.name in ("plain", "CSR")
     ]
     routes = scatter_routes(shape) + by_hand
     return Trial(steps, [Contender(r.library, r.name, partial(prepare, r)) for r in routes], check)

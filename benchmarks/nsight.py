@@ -29,7 +29,10 @@ def start_profiler() -> None:
 
 def run_once(case: Case) -> None:
     trial = case.build(1)
-    run = next(contender for contender in trial.contenders if contender.library == OURS).prepare()
+    ours = [contender for contender in trial.contenders if contender.library == OURS]
+    run = next(
+        (contender for contender in ours if contender.route == "prepared"), ours[0]
+    ).prepare()
     trial.check(run())
     start_profiler()
     jax.block_until_ready(run())

@@ -1,7 +1,7 @@
-"""Each library's ways to compute `y + s @ W`, for a SciPy matrix `W`."""
+"""Each library's ways to multiply spikes by a SciPy matrix."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,7 +13,7 @@ from jax.experimental import sparse
 import jax_ops as jo
 from benchmarks.harness import OURS
 
-MOST_DENSE_ELEMENTS = 100_000_000
+MOST_DENSE_ELEMENTS = {"cpu": 100_000_000, "gpu": 1_100_000_000}
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,24 @@ class Route:
     convert: Callable[[Any], Any]
     # `(y, s, converted)` to `y` plus the product.
     add: Callable[[jax.Array, jax.Array, Any], jax.Array]
+    needs_x64: bool = False
+
+    def with_weights(self, W: Any, weights: jax.Array, s: jax.Array) -> jax.Array:
+        """The product alone, as a function of the weights."""
+        if self.library == "dense":
+            W = weights
+        elif self.library == "jax.sparse":
+            W = sparse.CSR((weights, W.indices, W.indptr), shape=W.shape)
+        else:
+            W = W.with_data(weights)
+        return self.add(jnp.float32(0), s, W)
+
+    def in_context(self, run: Callable[[], Any]) -> Callable[[], Any]:
+        def with_x64() -> Any:
+            with jax.enable_x64(True):
+                return run()
+
+        return with_x64 if self.needs_x64 else run
 
 
 def _arrays(matrix: Any, *, share: bool) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -36,10 +54,31 @@ def _ours(matrix: Any) -> jo.CSR:
     return jo.CSR(_arrays(matrix, share=True), shape=matrix.shape)
 
 
+def _prepared(matrix: Any) -> jo.CSR:
+    return _ours(matrix).prepare()
+
+
+def _deterministic(matrix: Any) -> jo.CSR:
+    return _ours(matrix).prepare(deterministic=True)
+
+
 def _brainevent(matrix: Any) -> Any:
     import brainevent
 
     return brainevent.CSR(_arrays(matrix, share=True), shape=matrix.shape)
+
+
+def _tiled(matrix: Any) -> Any:
+    import brainevent
+
+    with jax.enable_x64(True):
+        return brainevent.TCSR.from_sorted_csr(_brainevent(matrix))
+
+
+def _mirrored(matrix: Any) -> Any:
+    """With its column-major copy built ahead of time."""
+    with jax.enable_x64(True):
+        return _tiled(matrix).materialize_tcsc_mirror()
 
 
 def _events(s: jax.Array) -> Any:
@@ -59,45 +98,60 @@ def _jax_sparse_product(W: Any, s: jax.Array, transpose: bool) -> jax.Array:
 
 
 def _dense(matrix: Any) -> jax.Array:
-    return jnp.asarray(matrix.astype(np.float32).toarray())
+    edges = matrix.tocoo()
+    return jnp.zeros(matrix.shape).at[edges.row, edges.col].add(edges.data.astype(np.float32))
+
+
+def _routes(ours: Callable, peer: Callable, cusparse: Callable, dense: Callable) -> list[Route]:
+    return [
+        Route(OURS, "plain", _ours, ours),
+        Route(OURS, "prepared", _prepared, ours),
+        Route(OURS, "deterministic", _deterministic, ours),
+        Route("brainevent", "CSR", _brainevent, peer),
+        Route("brainevent", "TCSR", _tiled, peer, needs_x64=True),
+        Route("jax.sparse", "CSR", _jax_sparse, cusparse),
+        Route("dense", "matmul", _dense, dense),
+    ]
+
+
+_SCATTER = _routes(
+    lambda y, s, W: y + s @ W,
+    lambda y, s, W: y + _events(s) @ W,
+    lambda y, s, W: y + _jax_sparse_product(W, s, True),
+    lambda y, s, W: y + s.astype(np.float32) @ W,
+)
+_GATHER = _routes(
+    lambda y, s, W: y + (W @ s.T).T,
+    lambda y, s, W: y + (W @ _events(s.T)).T,
+    lambda y, s, W: y + _jax_sparse_product(W, s, False),
+    lambda y, s, W: y + s.astype(np.float32) @ W.T,
+)
 
 
 def _usable(routes: list[Route], shape: tuple[int, int]) -> list[Route]:
     missing = {
         "brainevent": not find_spec("brainevent"),
-        "dense": shape[0] * shape[1] > MOST_DENSE_ELEMENTS,
+        "dense": shape[0] * shape[1] > MOST_DENSE_ELEMENTS[jax.default_backend()],
     }
     return [route for route in routes if not missing.get(route.library)]
 
 
+def training_routes(shape: tuple[int, int]) -> list[Route]:
+    """For `s @ W` and its gradients."""
+    return _usable(_SCATTER, shape)
+
+
 def scatter_routes(shape: tuple[int, int]) -> list[Route]:
     """For `y + s @ W`."""
-    routes = [
-        Route(OURS, "s @ W", _ours, lambda y, s, W: y + s @ W),
-        Route(OURS, "accumulate", _ours, jo.accumulate),
-        Route("brainevent", "s @ W", _brainevent, lambda y, s, W: y + _events(s) @ W),
-        Route(
-            "jax.sparse", "s @ W", _jax_sparse, lambda y, s, W: y + _jax_sparse_product(W, s, True)
-        ),
-        Route("dense", "s @ W", _dense, lambda y, s, W: y + s.astype(np.float32) @ W),
-    ]
-    return _usable(routes, shape)
+    return _usable([Route(OURS, "accumulate", _ours, jo.accumulate), *_SCATTER], shape)
 
 
 def gather_routes(shape: tuple[int, int]) -> list[Route]:
     """For `y + W @ s`, along the last axis of `s`."""
-    routes = [
-        Route(OURS, "W @ s", _ours, lambda y, s, W: y + (W @ s.T).T),
-        Route("brainevent", "W @ s", _brainevent, lambda y, s, W: y + (W @ _events(s.T)).T),
-        Route(
-            "jax.sparse", "W @ s", _jax_sparse, lambda y, s, W: y + _jax_sparse_product(W, s, False)
-        ),
-        Route("dense", "W @ s", _dense, lambda y, s, W: y + s.astype(np.float32) @ W.T),
-    ]
+    routes = [replace(r, convert=_mirrored) if r.convert is _tiled else r for r in _GATHER]
     return _usable(routes, shape)
 
 
 def transposed_by_hand(route: Route) -> Route:
     """A route for `W @ s`, as one for `s @ W`."""
-    convert = route.convert
-    return Route(route.library, "W.T @ s", lambda matrix: convert(matrix.T.tocsr()), route.add)
+    return replace(route, name="by hand", convert=lambda matrix: route.convert(matrix.T.tocsr()))

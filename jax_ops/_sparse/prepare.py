@@ -113,7 +113,9 @@ def _shorten(indices: jax.Array, columns: int) -> tuple[jax.Array, jax.Array | N
     kept = jnp.minimum(indices.view(np.uint32), columns)
     if not 1 << 16 <= columns < 1 << 18:
         return kept.astype(np.uint16), None
-    high = (kept[: len(kept) // 8 * 8] >> 16).reshape(-1, 8) << np.arange(0, 16, 2, np.uint32)[None]
+    high = (kept[: len(kept) // 8 * 8] >> 16).reshape(-1, 8) << np.arange(
+        0, 16, 2, dtype=np.uint32
+    )[None]
     return kept.astype(np.uint16), high.sum(axis=1).astype(np.uint16)
 
 
