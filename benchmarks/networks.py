@@ -53,7 +53,7 @@ def _trial(neurons: int, steps: int, unroll: int) -> Trial:
     by_hand = [
         transposed_by_hand(route)
         for route in gather_routes(shape)
-        if route.name in ("plain", "CSR")
+        if route.name in ("plain", "CSR") and route.library != "jax.sparse"
     ]
     routes = scatter_routes(shape) + by_hand
     return Trial(steps, [Contender(r.library, r.name, partial(prepare, r)) for r in routes], check)

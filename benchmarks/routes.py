@@ -28,12 +28,7 @@ class Route:
 
     def with_weights(self, W: Any, weights: jax.Array, s: jax.Array) -> jax.Array:
         """The product alone, as a function of the weights."""
-        if self.library == "dense":
-            W = weights
-        elif self.library == "jax.sparse":
-            W = sparse.CSR((weights, W.indices, W.indptr), shape=W.shape)
-        else:
-            W = W.with_data(weights)
+        W = weights if self.library == "dense" else W.with_data(weights)
         return self.add(jnp.float32(0), s, W)
 
     def in_context(self, run: Callable[[], Any]) -> Callable[[], Any]:
@@ -128,6 +123,15 @@ _GATHER = _routes(
 )
 
 
+def transposed_by_hand(route: Route) -> Route:
+    """A route for `W @ s`, as one for `s @ W`."""
+    return replace(route, name="by hand", convert=lambda matrix: route.convert(matrix.T.tocsr()))
+
+
+# cuSPARSE prefers this direction.
+_BY_HAND = [transposed_by_hand(route) for route in _GATHER if route.library == "jax.sparse"]
+
+
 def _usable(routes: list[Route], shape: tuple[int, int]) -> list[Route]:
     missing = {
         "brainevent": not find_spec("brainevent"),
@@ -137,21 +141,16 @@ def _usable(routes: list[Route], shape: tuple[int, int]) -> list[Route]:
 
 
 def training_routes(shape: tuple[int, int]) -> list[Route]:
-    """For `s @ W` and its gradients."""
-    return _usable(_SCATTER, shape)
+    """For `s @ W` and its gradients. The weight gradient of jax.sparse is a dense product."""
+    return _usable([route for route in _SCATTER if route.library != "jax.sparse"], shape)
 
 
 def scatter_routes(shape: tuple[int, int]) -> list[Route]:
     """For `y + s @ W`."""
-    return _usable([Route(OURS, "accumulate", _ours, jo.accumulate), *_SCATTER], shape)
+    return _usable([Route(OURS, "accumulate", _ours, jo.accumulate), *_SCATTER, *_BY_HAND], shape)
 
 
 def gather_routes(shape: tuple[int, int]) -> list[Route]:
     """For `y + W @ s`, along the last axis of `s`."""
     routes = [replace(r, convert=_mirrored) if r.convert is _tiled else r for r in _GATHER]
     return _usable(routes, shape)
-
-
-def transposed_by_hand(route: Route) -> Route:
-    """A route for `W @ s`, as one for `s @ W`."""
-    return replace(route, name="by hand", convert=lambda matrix: route.convert(matrix.T.tocsr()))

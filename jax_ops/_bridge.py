@@ -8,25 +8,37 @@ import numpy as np
 
 from jax_ops import _native, _nvrtc
 
+# A handler gets an empty array in place of None.
+Inputs = Sequence[jax.Array | None]
+
 
 def target_name(op: str) -> str:
     # Compiled programs outlive a release, so a change to any op's signature needs a new version.
     return f"jax_ops_v1_{op}"
 
 
+def unfused(platform: str, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """Keeps XLA from fusing a scan's slices into a call, which it then cannot replay as a graph."""
+    return jax.lax.optimization_barrier(arrays) if platform == "cuda" else arrays
+
+
+def _filled(inputs: Inputs) -> list[jax.Array]:
+    return [jax.numpy.zeros(0, np.int32) if array is None else array for array in inputs]
+
+
 def _as_int64(attributes: dict[str, int]) -> dict[str, Any]:
     return {name: np.int64(value) for name, value in attributes.items()}
 
 
-def call(op: str, inputs: Sequence[jax.Array], results: Any, **attributes: int) -> Any:
+def call(op: str, inputs: Inputs, results: Any, **attributes: int) -> Any:
     """Calls a handler. `results` is one or a list of anything with a shape and a dtype."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), results)
-    return jax.ffi.ffi_call(target_name(op), shapes)(*inputs, **_as_int64(attributes))
+    return jax.ffi.ffi_call(target_name(op), shapes)(*_filled(inputs), **_as_int64(attributes))
 
 
 def call_in_place(
     op: str,
-    inputs: Sequence[jax.Array],
+    inputs: Inputs,
     updated: jax.Array,
     scratch: Sequence[jax.ShapeDtypeStruct] = (),
     **attributes: int,
@@ -34,7 +46,7 @@ def call_in_place(
     """Calls a handler that updates one array in its own buffer. XLA supplies the scratch."""
     results = [jax.ShapeDtypeStruct(updated.shape, updated.dtype), *scratch]
     handler = jax.ffi.ffi_call(target_name(op), results, input_output_aliases={len(inputs): 0})
-    return handler(*inputs, updated, **_as_int64(attributes))[0]
+    return handler(*_filled(inputs), updated, **_as_int64(attributes))[0]
 
 
 def _register() -> None:

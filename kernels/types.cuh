@@ -138,7 +138,7 @@ __device__ inline T whole(Real value) {
 // division is slow, and often not needed.
 __device__ inline i64 split_off_row(i64& position, i64 width) {
   if (position < width) return 0;
-  const i64 row = position / width;
+  const i64 row = position >> 32 ? position / width : u32(position) / u32(width);
   position -= row * width;
   return row;
 }

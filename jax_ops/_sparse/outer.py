@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jax_ops._bridge import call_in_place
+from jax_ops._bridge import call, call_in_place, unfused
 from jax_ops._primitive import Op, total
-from jax_ops._sparse import product
+from jax_ops._sparse import plan, product
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.packed import unpacked
 from jax_ops._sparse.structure import coordinates
@@ -54,14 +54,16 @@ def _native(
 ) -> jax.Array:
     structure, vectors = tree.unflatten(leaves), math.prod(left.shape[:-1])
     rows, columns = structure.shape
-    needs_order = structure.index.deterministic and platform == "cuda"
+    index, entries = structure.index, len(structure.indices)
+    if 0 in (vectors, entries, rows, columns):
+        return jnp.zeros(entries, dtype)
+    needs_order = index.deterministic and platform == "cuda"
     is_batched = vectors >= (2 if needs_order else _BATCH_FROM[platform])
     if platform == "cpu" or not is_batched:
         left, right = unpacked(left, rows), unpacked(right, columns)
-    inputs = [structure.indices, structure.indptr, left, right]
-    sums = jnp.zeros(structure.indices.shape, dtype)
+    inputs = [structure.indices, structure.indptr, *unfused(platform, left, right)]
     if not is_batched:
-        return call_in_place("csr_outer", inputs, sums)
+        return call_in_place("csr_outer", inputs, jnp.zeros(entries, dtype))
 
     if platform == "cpu":
         slabs = -(-vectors // _CPU_LANES)
@@ -69,9 +71,14 @@ def _native(
     else:
         neurons = rows if events_are_rows else columns
         scratch = jax.ShapeDtypeStruct((neurons, -(-vectors // 32)), np.uint32)
-    return call_in_place(
-        "csr_outer_batch", inputs, sums, [scratch], columns=columns, events_are_rows=events_are_rows
-    )
+    return call(
+        "csr_outer_batch",
+        [*inputs, index.short_indices, index.cuts],
+        [jax.ShapeDtypeStruct((entries,), dtype), scratch],
+        columns=columns,
+        events_are_rows=events_are_rows,
+        may_tile=not needs_order and plan.may_tile(vectors, entries, index.cuts),
+    )[0]
 
 
 def reference(

@@ -16,7 +16,7 @@ _CACHED_ENTRIES = {"cpu": 1 << 21, "cuda": 1 << 23}
 # slab that gathers from the view instead of scattering along rows. Pairs are for cached weights,
 # and for others.
 _BUSY_FROM, _BATCH_BUSY_FROM, _VIEW_BUSY_FROM = (150, 45), 15, 50
-_CPU_BUSY_FROM, _CPU_BATCH_BUSY_FROM, _CPU_VIEW_BUSY_FROM = (300, 80), (25, 10), (80, 300)
+_CPU_BUSY_FROM, _CPU_BATCH_BUSY_FROM, _CPU_VIEW_BUSY_FROM = (300, 80), (35, 15), (200, 400)
 # Below this many entries over a whole batch, a GPU loses more by launching both than it can save.
 _CHOICE_FROM_ENTRIES = 1 << 22
 # Vectors from which gathering takes a whole batch at once. A GPU's filter skips most weights of a
@@ -33,6 +33,12 @@ _SPARE_SUMS = 7
 # The GPU holds the filter of `W @ s` in 32 KiB of shared memory.
 _MOST_FILTER_WORDS = 8192
 _FINDING_WORDS = 128 * 2
+
+
+def may_tile(vectors: int, entries: int, cuts: jax.Array | None) -> bool:
+    """Whether a GPU should work in shared memory, if the handler finds tiles that fit."""
+    is_even = cuts is not None or vectors >= _UNCUT_TILES_FROM_VECTORS
+    return is_even and vectors * entries >= _TILES_FROM_ENTRIES
 
 
 @dataclass(frozen=True)
@@ -67,13 +73,8 @@ class Plan:
 
     @property
     def may_tile(self) -> bool:
-        """Whether scattering may sum in shared memory, if the handler finds tiles that fit."""
-        is_cut = (self.index.cuts if self.scatter else self.index.view_cuts) is not None
-        return (
-            self.platform == "cuda"
-            and self.vectors * self.entries >= _TILES_FROM_ENTRIES
-            and (is_cut or self.vectors >= _UNCUT_TILES_FROM_VECTORS)
-        )
+        cuts = self.index.cuts if self.scatter else self.index.view_cuts
+        return self.platform == "cuda" and may_tile(self.vectors, self.entries, cuts)
 
     @property
     def busy_from(self) -> int:

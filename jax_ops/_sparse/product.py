@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.interpreters import ad
 
-from jax_ops._bridge import call_in_place
+from jax_ops._bridge import call_in_place, unfused
 from jax_ops._primitive import Axes, Op, total
 from jax_ops._sparse import outer
 from jax_ops._sparse.index import Structure
@@ -77,8 +76,7 @@ def _native(
         return sums
     kind = dtype, scatter, is_dense, spikes.dtype == dtype
     plan = Plan(platform, vectors, sources, targets, entries, *kind, index)
-    # Without the barrier, XLA fuses a scan's slice into the call and cannot replay it as a graph.
-    spikes = unpacked(spikes, sources) if platform == "cpu" else lax.optimization_barrier(spikes)
+    (spikes,) = unfused(platform, unpacked(spikes, sources) if platform == "cpu" else spikes)
     if plan.is_plain and spikes.dtype != np.uint32:
         inputs = [data, structure.indices, structure.indptr, spikes]
         return call_in_place(
@@ -94,7 +92,7 @@ def _native(
     parts += [part if plan.busy_from < NEVER or plan.is_exact else None for part in by_target]
     return call_in_place(
         "csr_indexed",
-        [data, spikes, *(jnp.zeros(0, np.int32) if part is None else part for part in parts)],
+        [data, spikes, *parts],
         sums,
         [plan.scratch, *plan.exact_scratch],
         sources=sources,

@@ -22,7 +22,7 @@ struct Filter {
 
 template <class Spike>
 __global__ void __launch_bounds__(kThreads) build_filter(const Filter p) {
-  let_next_kernel_start();
+  const Chained chained;
   const i64 word = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarp;
   const i64 vector = word >> (__ffs(p.words) - 1);
   if (vector >= p.spikes.vectors) return;
@@ -106,6 +106,7 @@ struct Gather {
 };
 
 // The columns of one lane's entries, as they are read. Working them out any sooner would wait.
+template <bool MayBeShort>
 struct Columns {
   u32 words[kPerLane];
   bool is_short;
@@ -116,12 +117,12 @@ struct Columns {
     const i64 first = tile + lane_offset;
     const i32* indices = p.csr.indices + first;
     const bool is_whole = tile + kTile <= p.csr.entries;
-    is_short = is_whole && p.short_columns;
+    is_short = MayBeShort && is_whole;
     if (is_short) {
       const uint4 low = __ldg(reinterpret_cast<const uint4*>(p.short_columns + first));
       memcpy(words, &low, sizeof(low));
       words[4] = read_if(p.high_bits, p.high_bits + first / kPerLane);
-    } else if (is_whole && u64(p.csr.indices) % sizeof(uint4) == 0) {
+    } else if (!MayBeShort && is_whole && u64(p.csr.indices) % sizeof(uint4) == 0) {
       const uint4 halves[] = {__ldg(reinterpret_cast<const uint4*>(indices)),
                               __ldg(reinterpret_cast<const uint4*>(indices) + 1)};
       memcpy(words, halves, sizeof(halves));
@@ -142,17 +143,20 @@ struct Columns {
   }
 };
 
-template <class Weight, class Spike, class Sum, bool IsExact>
+template <class Weight, class Spike, class Sum, bool IsExact, bool HasShortColumns>
 __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
   const Chained chained;
   if (!p.to.gate.template is_open<Sum>(p.filter.spikes)) return;
   wait_for_earlier_kernel();
   const Csr& csr = p.csr;
   const i64 vector = blockIdx.x / p.blocks_per_vector;
-  const Spikes& spikes = p.filter.spikes;
+  const u32 shift = kSame<Spike, Bool> ? p.filter.spikes.shift : 0;
+  const Spike* spikes = pinned(static_cast<const Spike*>(p.filter.spikes.data) +
+                               (vector * p.filter.spikes.stride >> shift));
   const Sums<Sum, IsExact> sums{Adder<Sum, IsExact>(p.to), vector * csr.rows, csr.rows};
-  // A filter with a bit for every column says all that there is to know of a bool.
-  const bool filter_is_all = kSame<Spike, Bool> && csr.columns <= 32 * p.filter.words;
+  // A filter with a bit for every column, and one to spare, says all there is to know of a bool.
+  const bool filter_is_all =
+      kSame<Spike, Bool> && csr.columns < 32 * p.filter.words && !p.weights.shared;
 
   extern __shared__ u32 filter[];
   const u32 word_mask = max(p.filter.words, 1) - 1;
@@ -165,7 +169,7 @@ __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
   const i64 begin = warp * p.span, end = min(begin + p.span, csr.entries);
   if (begin >= end) return;
   const u32 lane_offset = threadIdx.x % kWarp * kPerLane;
-  Columns next(p, begin, lane_offset);
+  Columns<HasShortColumns> next(p, begin, lane_offset);
 
   // Between tiles all lanes are at the same row, and `partial` is a lane's share of its sum.
   RowCursor cursor = RowCursor::find(csr, begin);
@@ -174,33 +178,44 @@ __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
   const Sum first_weight = read<Sum>(p.weights.data);
   for (i64 tile = begin; tile < end; tile += kTile) {
     const i64 first = tile + lane_offset;
-    Columns columns = next;
+    auto columns = next;
     columns.widen();
-    if (tile + kTile < end) next = Columns(p, tile + kTile, lane_offset);
-
-    Spike arriving[kPerLane];
-    Weight weights[kPerLane];
-    const Weight* own_weights = pinned(p.weights.data + first);
-    bool hits[kPerLane];
-#pragma unroll
-    for (int k = 0; k < kPerLane; ++k) {
-      const u32 column = columns.words[k];
-      const u32 word = filter[column / 32 & word_mask];
-      hits[k] = (word >> column % 32 & 1) != 0 && csr.has_column(column);
-      arriving[k] = Spike(hits[k]);
-      weights[k] = read_if(hits[k] && !p.weights.shared, own_weights + k);
+    if (tile + kTile < end) next = {p, tile + kTile, lane_offset};
+    // So many have spiked that nearly every line of weights will be wanted.
+    if (HasShortColumns && p.to.gate.when == When::kBusy && !p.weights.shared &&
+        first + kTile < end) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(p.weights.data + first + kTile));
     }
-    if (!filter_is_all) {
+
+    Sum terms[kPerLane];
+    const Weight* weights = pinned(p.weights.data + first);
+    if (filter_is_all) {
 #pragma unroll
       for (int k = 0; k < kPerLane; ++k) {
-        arriving[k] = spikes.read<Spike>(hits[k], vector * spikes.stride + columns.words[k]);
+        const u32 column = min(columns.words[k], csr.columns);
+        terms[k] = as<Sum>(read_if(filter[column / 32] >> column % 32 & 1, weights + k));
       }
-    }
-    Sum terms[kPerLane];
+    } else {
+      Spike arriving[kPerLane];
+      Weight own[kPerLane];
 #pragma unroll
-    for (int k = 0; k < kPerLane; ++k) {
-      const Sum weight = p.weights.shared ? first_weight : as<Sum>(weights[k]);
-      terms[k] = arriving[k] != Spike() ? as<Sum>(arriving[k]) * weight : 0;
+      for (int k = 0; k < kPerLane; ++k) {
+        const u32 column = columns.words[k], word = filter[column / 32 & word_mask];
+        const bool hit = (word >> column % 32 & 1) != 0 && csr.has_column(column);
+        arriving[k] = read_if(hit, spikes + (column >> shift));
+        own[k] = read_if(hit && !p.weights.shared, weights + k);
+      }
+      if (shift) {
+#pragma unroll
+        for (int k = 0; k < kPerLane; ++k) {
+          arriving[k] = Spike(u8(arriving[k]) >> columns.words[k] % 8 & 1);
+        }
+      }
+#pragma unroll
+      for (int k = 0; k < kPerLane; ++k) {
+        const Sum weight = p.weights.shared ? first_weight : as<Sum>(own[k]);
+        terms[k] = arriving[k] != Spike() ? as<Sum>(arriving[k]) * weight : 0;
+      }
     }
 
     // The warp closes long rows together, one by one. At the first short one, the lanes part ways.

@@ -154,7 +154,8 @@ __global__ void __launch_bounds__(kThreads, 1) gather_batch(const GatherBatch<We
     // Neighbours share what costs most to read: a slab of values, or else a row's weights.
     u32 slab;
     if (HasBits || !is_row) {
-      slab = index % slabs, index /= slabs;
+      const i64 task = split_off_row(index, slabs);
+      slab = index, index = task;
     } else {
       slab = split_off_row(index, tasks.csr.rows);
     }

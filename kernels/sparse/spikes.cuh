@@ -30,6 +30,14 @@ struct Spikes {
     return is_graded ? read<Sum>(wanted, position) : as<Sum>(read<Bool>(wanted, position));
   }
 
+  template <class Sum>
+  __device__ void prefetch(i64 vector, u32 neuron) const {
+    const i64 position = vector * stride + neuron;
+    const u8* address =
+        static_cast<const u8*>(data) + (is_graded ? position * sizeof(Sum) : position >> shift);
+    if (neuron < size) asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  }
+
   // A neuron's spikes in the vectors from `first`, which are silent past the last.
   template <class Sum, int N>
   __device__ void across_vectors(u32 first, u32 neuron, Sum (&values)[N]) const {

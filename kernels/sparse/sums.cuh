@@ -69,19 +69,6 @@ struct Adder {
 
   __device__ explicit Adder(const Destination& to) : sums(static_cast<Sum*>(to.sums)) {}
   __device__ void add(i64 target, Sum term) const { atomicAdd(sums + target, term); }
-
-  // To neighbouring targets, all of which exist. Returns false if it cannot do that in one go.
-  __device__ bool add_four(i64 target, const Sum (&terms)[4]) const {
-#if __CUDA_ARCH__ >= 900
-    if constexpr (kSame<Sum, f32>) {
-      if (u64(sums + target) % 16 != 0) return false;
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + target),
-                   "f"(terms[0]), "f"(terms[1]), "f"(terms[2]), "f"(terms[3]));
-      return true;
-    }
-#endif
-    return false;
-  }
 };
 
 // Adds terms as integers, which gives the same bits in any order. A sum is two 64-bit digits that
@@ -118,11 +105,27 @@ struct Adder<Sum, true> {
     atomicOr(low + target, 1ull);
   }
 
-  __device__ bool add_four(i64, const Sum (&)[4]) const { return false; }
-
   __device__ bool holds(i64 target) const { return low[target] % 2 == 0; }
 
   __device__ Sum total(i64 target) const {
     return (f64(i64(high[target])) + f64(i64(low[target])) * f64(Sum(0.5) / base)) * quantum;
   }
 };
+
+// Adds to four neighbouring targets, of which the first `count` exist.
+template <class Sum, bool IsExact>
+__device__ void add_neighbours(const Adder<Sum, IsExact>& adder, i64 target, const Sum (&terms)[4],
+                               u32 count) {
+  if (terms[0] == 0 && terms[1] == 0 && terms[2] == 0 && terms[3] == 0) return;
+  if constexpr (kSame<Sum, f32> && !IsExact && __CUDA_ARCH__ >= 900) {
+    if (count >= 4 && u64(adder.sums + target) % 16 == 0) {
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(adder.sums + target),
+                   "f"(terms[0]), "f"(terms[1]), "f"(terms[2]), "f"(terms[3]));
+      return;
+    }
+  }
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    if (k < count && terms[k] != 0) adder.add(target + k, terms[k]);
+  }
+}

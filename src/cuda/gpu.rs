@@ -12,7 +12,7 @@ use once_cell::sync::{Lazy, OnceCell};
 
 use super::{Kernel, Nvrtc, Tier};
 use crate::error::{Error, Result};
-use crate::xla::DevicePointer;
+use crate::xla::{Device, DevicePointer, Output};
 
 /// The shape of a one-dimensional launch.
 #[derive(Clone, Copy)]
@@ -190,6 +190,16 @@ impl Gpu {
             )
         };
         status.result().map(|()| TileMap(map)).map_err(failed("describe a matrix"))
+    }
+
+    /// Sets an array to zero.
+    pub fn clear(&self, array: &Output<Device>) -> Result<()> {
+        let Some(stream) = self.stream else { return Ok(()) };
+        let (address, bytes) =
+            (array.pointer().address() as u64, array.len() * array.dtype().size());
+        // SAFETY: XLA lends these bytes to this call, for work on this stream.
+        unsafe { result::memset_d8_async(address, 0, bytes, stream as sys::CUstream) }
+            .map_err(failed("clear an array"))
     }
 
     /// Launches a kernel whose one parameter is a struct with the layout of `parameters`.

@@ -36,6 +36,10 @@ impl<'a, Memory> Call<'a, Memory> {
         Ok(size)
     }
 
+    pub fn flag(&self, name: &str) -> Result<bool> {
+        Ok(self.size(name, 0..=1)? == 1)
+    }
+
     /// Takes the buffers, under the names that errors will use.
     ///
     /// The first `in_place` outputs are also the last operands, and start with their values.

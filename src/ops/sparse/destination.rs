@@ -22,6 +22,11 @@ pub struct Gate {
 
 impl Gate {
     pub const OPEN: Self = Self { when: When::Always, busy_from: 0 };
+
+    /// A gather that shares the work with a scatter follows it, and need not wait for it to end.
+    pub fn start(&self) -> Start {
+        if self.when == When::Busy { Start::Early } else { Start::InOrder }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -50,11 +55,6 @@ impl Destination {
     /// The last argument of a kernel that adds to it.
     pub fn is_exact(&self) -> usize {
         usize::from(self.surveyors > 0)
-    }
-
-    /// A scatter that shares the work with a gather follows it, and need not wait for it to end.
-    pub fn start_of_scatter(&self) -> Start {
-        if self.gate.when == When::Quiet { Start::Early } else { Start::InOrder }
     }
 }
 

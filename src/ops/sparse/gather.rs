@@ -54,8 +54,8 @@ struct Parameters {
     blocks_per_vector: u32,
 }
 
-fn gather_kernel(types: [DType; 3], is_exact: usize) -> Kernel {
-    Kernel::new(SOURCE, "gather", &types).with_sizes(&[is_exact])
+fn gather_kernel(types: [DType; 3], is_exact: usize, is_short: bool) -> Kernel {
+    Kernel::new(SOURCE, "gather", &types).with_sizes(&[is_exact, is_short.into()])
 }
 
 fn filter_kernel(spike: DType) -> Kernel {
@@ -81,7 +81,7 @@ pub fn launch(
     let threads = THREADS as u32;
     if words > 0 {
         let grid = Grid::covering(vectors * words * 32, THREADS);
-        gpu.launch(filter_kernel(product.spikes.dtype()), grid, &filter)?;
+        gpu.launch_with(to.gate.start(), filter_kernel(product.spikes.dtype()), grid, &filter)?;
     }
 
     // One wave of blocks for a lone vector. A batch takes several, so that the last is full enough.
@@ -92,7 +92,10 @@ pub fn launch(
     // They must tell every column apart, and a bad one too.
     let short = product.short_columns.filter(|short| {
         let bits = if short.high.len() > 0 { 18 } else { 16 };
-        structure.columns < 1 << bits && short.low.pointer().address().is_multiple_of(16)
+        product.data.dtype() == DType::F32
+            && product.sum == DType::F32
+            && structure.columns < 1 << bits
+            && short.low.pointer().address().is_multiple_of(16)
     });
     let parameters = Parameters {
         csr: structure.on_device(),
@@ -106,8 +109,13 @@ pub fn launch(
     };
     let grid =
         Grid { blocks: vectors * blocks_per_vector, threads, shared_bytes: 4 * words.max(1) };
-    let start = if words > 0 { Start::Early } else { Start::InOrder };
-    gpu.launch_with(start, gather_kernel(product.types(), to.is_exact()), grid, &parameters)
+    let start = if words > 0 { Start::Early } else { to.gate.start() };
+    gpu.launch_with(
+        start,
+        gather_kernel(product.types(), to.is_exact(), short.is_some()),
+        grid,
+        &parameters,
+    )
 }
 
 impl Op for Gather {
@@ -130,7 +138,9 @@ impl Op for Gather {
     fn kernels() -> Vec<Kernel> {
         let filters = [DType::Bool, DType::F32, DType::F64, DType::I32].map(filter_kernel);
         all_types()
-            .flat_map(|types| variants(types[2], move |is_exact| gather_kernel(types, is_exact)))
+            .flat_map(|types| {
+                variants(types[2], move |is_exact| gather_kernel(types, is_exact, false))
+            })
             .chain(filters)
             .collect()
     }

@@ -41,7 +41,7 @@ impl<'a, Memory: Copy> Arguments<'a, Memory> {
     fn new(call: Call<'a, Memory>) -> Result<Self> {
         let (sources, busy_from) =
             (call.size("sources", 1..=MAX_AXIS)?, call.size("busy_from", 0..=NEVER)?);
-        let is_batched = call.size("is_batched", 0..=1)? == 1;
+        let is_batched = call.flag("is_batched")?;
         let inputs = [
             "data",
             "spikes",
@@ -118,7 +118,7 @@ impl Op for Indexed {
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let may_tile = call.size("may_tile", 0..=1)? == 1;
+        let may_tile = call.flag("may_tile")?;
         let arguments = Arguments::new(call)?;
         let Arguments { by_source, by_target, busy_from, sums, scratch, findings, digits, .. } =
             &arguments;
@@ -132,14 +132,14 @@ impl Op for Indexed {
                 if is_choice { Gate { when, busy_from: *busy_from as u32 } } else { Gate::OPEN };
             Destination { gate, ..exact.map_or(Destination::new(sums), |exact| exact.to) }
         };
-        if let Some(product) = by_target.as_ref().filter(|_| *busy_from < NEVER) {
-            let launch = if arguments.is_batched { gather_batch::launch } else { gather::launch };
-            launch(product, scratch, to(When::Busy), gpu)?;
-        }
         if let Some(product) = by_source
             && !(may_tile && scatter_tiles::launch(product, arguments.cuts, to(When::Quiet), gpu)?)
         {
             scatter::launch(product, to(When::Quiet), gpu)?;
+        }
+        if let Some(product) = by_target.as_ref().filter(|_| *busy_from < NEVER) {
+            let launch = if arguments.is_batched { gather_batch::launch } else { gather::launch };
+            launch(product, scratch, to(When::Busy), gpu)?;
         }
         exact.zip(exactly).map_or(Ok(()), |(exact, product)| exact.finish(product, gpu))
     }

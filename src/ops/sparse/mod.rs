@@ -15,6 +15,7 @@ mod scatter;
 mod scatter_tiles;
 mod spikes;
 mod tasks;
+mod tiles;
 mod turn;
 
 pub use gather::Gather;

@@ -1,22 +1,24 @@
-//! `sums[entry] = left[:, row] · right[:, column]` for many vectors, summed in a fixed order.
+//! `sums[entry] = left[:, row] · right[:, column]` for many vectors.
 //!
-//! The sums are updated in place, and must start at zero. One side holds the spikes, and the cost falls with their activity. On a GPU either side may be
-//! bits, and the scratch has one bit for each spike. On CPU it holds both sides in slabs.
+//! One side holds the spikes, and the cost falls with their activity. On a GPU either side may be
+//! bits, and the scratch has one bit for each spike; on CPU it holds both sides in slabs. Sums are in
+//! a fixed order, unless a GPU `may_tile`.
 
 use std::{array, hint::black_box, iter};
 
 use super::csr::{Csr, MAX_AXIS, column};
-use super::destination::Gate;
+use super::destination::{Destination, Gate};
 use super::number::{Spike, Sum, count_active};
 use super::outer::{self, CpuOuter, SUMS, Sides};
 use super::spikes::{DeviceSpikes, Spikes};
 use super::tasks::{self, TEAM, Tasks};
+use super::tiles::{self, Tiling};
 use super::turn::{self, turn};
 use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::DType;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::simd::vectorized;
-use crate::xla::{Call, Device, DevicePointer, Host, Op, Output, Pool};
+use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
 
 /// Entries that a team of the CUDA kernel takes at a time.
 const PASS: usize = 4 * TEAM;
@@ -46,32 +48,69 @@ fn kernel(right: DType, sum: DType) -> Kernel {
     Kernel::new(source!("sparse/outer_batch.cu"), "outer_batch", &[right, sum])
 }
 
-type Arguments<'a, Memory> = (Sides<'a, Memory>, [Output<'a, Memory>; 2]);
+/// `OuterTiles` in its kernel.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct TileParameters {
+    tiling: Tiling,
+    right: DeviceSpikes,
+    to: Destination,
+}
 
-/// `None` if the sums stay as they are.
-fn arguments<Memory: Copy>(call: Call<Memory>) -> Result<Option<Arguments<Memory>>> {
-    let columns = call.size("columns", 0..=MAX_AXIS)?;
-    let ([indices, indptr, left, right], outputs) =
-        call.buffers(["indices", "indptr", "left", "right"], ["sums", "scratch"], 1)?;
-    let (left, right) =
-        (Spikes::new(left, indptr.len().saturating_sub(1))?, Spikes::new(right, columns)?);
-    let sides = Sides::new(indices, indptr, left, right, &outputs[0])?;
-    Ok((!sides.structure.has_no_work()).then_some((sides, outputs)))
+fn tile_kernel(column: DType) -> Kernel {
+    Kernel::new(source!("sparse/outer_tiles.cu"), "outer_tiles", &[column])
+}
+
+struct Arguments<'a, Memory> {
+    sides: Sides<'a, Memory>,
+    /// The columns, short if there are such, and the cuts.
+    tiled: [Input<'a, Memory>; 2],
+    sums: Output<'a, Memory>,
+    scratch: Output<'a, Memory>,
+}
+
+impl<'a, Memory: Copy> Arguments<'a, Memory> {
+    fn new(call: Call<'a, Memory>) -> Result<Self> {
+        let columns = call.size("columns", 0..=MAX_AXIS)?;
+        let inputs = ["indices", "indptr", "left", "right", "short columns", "cuts"];
+        let ([indices, indptr, left, right, short, cuts], [sums, scratch]) =
+            call.buffers(inputs, ["sums", "scratch"], 0)?;
+        let (left, right) =
+            (Spikes::new(left, indptr.len().saturating_sub(1))?, Spikes::new(right, columns)?);
+        let sides = Sides::new(indices, indptr, left, right, &sums)?;
+        ensure!(!sides.structure.has_no_work(), "the product must not be empty");
+        Ok(Self {
+            sides,
+            tiled: [if short.len() > 0 { short } else { indices }, cuts],
+            sums,
+            scratch,
+        })
+    }
 }
 
 impl Op for OuterBatch {
     const NAME: &'static str = "csr_outer_batch";
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        let Some((sides, [sums, scratch])) = arguments(call)? else { return Ok(()) };
+        let Arguments { sides, sums, scratch, .. } = Arguments::new(call)?;
         sides.run(InSlabs { scratch }, sums, pool)
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let events_are_rows = call.size("events_are_rows", 0..=1)? == 1;
-        let Some((Sides { structure, left, right }, [sums, scratch])) = arguments(call)? else {
-            return Ok(());
-        };
+        let (events_are_rows, may_tile) = (call.flag("events_are_rows")?, call.flag("may_tile")?);
+        let Arguments { sides: Sides { structure, left, right }, tiled, sums, scratch } =
+            Arguments::new(call)?;
+        gpu.clear(&sums)?;
+        if may_tile
+            && events_are_rows
+            && sums.dtype() == DType::F32
+            && let Some((tiling, grid)) =
+                tiles::plan(&structure, left, tiled, size_of::<f32>(), gpu)?
+        {
+            let parameters =
+                TileParameters { tiling, right: right.on_device(), to: Destination::new(&sums) };
+            return gpu.launch(tile_kernel(tiled[0].dtype()), grid, &parameters);
+        }
         scratch.expect_dtype(&[DType::U32])?;
         turn::launch(
             if events_are_rows { left } else { right },
@@ -99,7 +138,10 @@ impl Op for OuterBatch {
     }
 
     fn kernels() -> Vec<Kernel> {
-        SUMS.into_iter().flat_map(|sum| [kernel(DType::Bool, sum), kernel(sum, sum)]).collect()
+        SUMS.into_iter()
+            .flat_map(|sum| [kernel(DType::Bool, sum), kernel(sum, sum)])
+            .chain([DType::U16, DType::I32].map(tile_kernel))
+            .collect()
     }
 }
 
@@ -116,6 +158,7 @@ impl CpuOuter for InSlabs<'_> {
         sums: &mut [A],
         pool: &Pool,
     ) -> Result<()> {
+        pool.for_each(sums.chunks_mut(16 * TASK_ENTRIES), |sums| sums.fill(A::default()));
         let slabs = (left.len() / csr.rows).div_ceil(LANES);
         if count_active(left) < SLAB_COST * slabs * csr.rows {
             return outer::ByEvents.run(csr, left, right, sums, pool);

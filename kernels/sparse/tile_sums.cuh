@@ -1,4 +1,4 @@
-// The sums of a stretch of targets, in shared memory.
+// The sums of a tile's targets, in shared memory.
 //
 // Shared memory adds integers five times as fast as floats, so f32 terms are summed as 64-bit
 // multiples of a quantum, which a sample sets. A term that might lose a bit that way, or overflow,
@@ -6,16 +6,9 @@
 #pragma once
 
 #include "sparse/sums.cuh"
-
-extern __shared__ uint4 tile_memory[];
+#include "sparse/tiles.cuh"
 
 // Terms are given with the address of their target's first word.
-__device__ inline u32 start_of_tile() {
-  u32 address = __cvta_generic_to_shared(tile_memory);
-  asm("" : "+r"(address));
-  return address;
-}
-
 __device__ inline u32 add_to_word(u32 address, u32 value) {
   return atomicAdd(static_cast<u32*>(__cvta_shared_to_generic(address)), value);
 }

@@ -1,0 +1,208 @@
+// Visits the entries that one vector's active rows have in one tile of the columns. The block keeps
+// a word or two for each column of the tile in shared memory.
+//
+// Blocks that share a tile split the rows. A block lists those that spiked, looks up the run of
+// entries that each has in the tile, and shares the runs evenly among its warps, in aligned quads.
+#pragma once
+
+#include "pack.cuh"
+#include "sparse/csr.cuh"
+#include "sparse/spikes.cuh"
+
+constexpr int kThreads = 1024;  // also in src/ops/sparse/tiles.rs
+constexpr int kWarps = kThreads / kWarp;
+
+// In a round, a thread looks at this many units of 16 rows.
+constexpr int kUnits = 4;
+// Quads that a thread reads at a time.
+constexpr int kDepth = 2;
+
+extern __shared__ uint4 tile_memory[];
+
+// `Column` is i32, or u16 for only the low bits.
+template <class Column>
+struct Tiling {
+  Csr csr;
+  Spikes spikes;
+  const Column* columns;  // [entries]
+  const i32* cuts;        // [pieces - 1, rows]: where a row reaches each later piece of the columns
+  u32 pieces;
+  u32 pieces_per_tile;
+  u32 width;
+  u32 parts;  // of the rows
+
+  __device__ u32 start_of_piece(u32 row, u32 piece) const {
+    if (piece == 0 || piece >= pieces) return csr.offset(row + (piece > 0));
+    return min(u32(__ldg(cuts + i64(piece - 1) * csr.rows + row)), u32(csr.entries));
+  }
+
+  // Entries that are not wanted go to spare words after the tile, which is quicker than a branch.
+  __device__ u32 padded_width() const { return (::pieces(width, kWarp) + 1) * kWarp; }
+};
+
+// What a block looks after. Blocks that run together take the same tile, so that the cache serves
+// the rows they share.
+struct Tile {
+  u32 vector, part, index, first, width;
+  u32 address;  // in shared memory
+
+  template <class Column>
+  __device__ explicit Tile(const Tiling<Column>& p)
+      : vector(blockIdx.x % p.spikes.vectors),
+        part(blockIdx.x / p.spikes.vectors % p.parts),
+        index(blockIdx.x / p.spikes.vectors / p.parts),
+        first(index * p.width),
+        width(min(p.width, p.csr.columns - first)),
+        address(__cvta_generic_to_shared(tile_memory)) {
+    asm("" : "+r"(address));  // Otherwise it is worked out again at every use.
+  }
+
+  // At least the width, for a column outside the tile.
+  __device__ u32 place_of(u16 column) const { return u16(column - first); }
+  __device__ u32 place_of(i32 column) const { return u32(column) - first; }
+
+  // Of each column's first word. `unwanted` has 16 bits for each, since they are taken in pairs.
+  template <class Column>
+  __device__ void find(Pack<Column, 4> columns, u64 unwanted, u32 (&addresses)[4]) const {
+    const u32 spare = width + threadIdx.x % kWarp;
+#pragma unroll
+    for (int k = 0; k < 4; k += 2) {
+      u32 pair = __vsub2(columns.words[k / 2], first % 65536 * 0x10001);
+      if constexpr (kSame<Column, i32>) {
+        pair = min(place_of(columns.get(k)), spare) | min(place_of(columns.get(k + 1)), spare)
+                                                          << 16;
+      }
+      pair = __vminu2(pair | u32(unwanted >> 16 * k), spare * 0x10001);
+      addresses[k] = __dp2a_lo(pair, 4u, address);
+      addresses[k + 1] = __dp2a_lo(pair, 4u << 8, address);
+    }
+  }
+};
+
+// The runs of a list are laid end to end, each padded to whole quads as it lies in the matrix.
+template <class Sum>
+struct alignas(16) Run {
+  u32 start, end;  // in that line
+  u32 offset;      // from there to the matrix
+  Sum spike;
+};
+
+// Ones in the 16-bit parts of a word, from the one at `place` on.
+__device__ inline u64 halves_from(i32 place) {
+  u64 mask;
+  asm("shl.b64 %0, -1, %1;" : "=l"(mask) : "r"(16 * min(max(place, 0), 4)));
+  return mask;
+}
+
+// The sum of `value` over the threads up to this one. `of_warps` is free again after a barrier.
+__device__ inline u32 running_sum(u32 value, u32 (&of_warps)[kWarps], u32& total) {
+  const u32 lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const u32 earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane >= distance) value += earlier;
+  }
+  if (lane == kWarp - 1) of_warps[warp] = value;
+  __syncthreads();
+  const u32 of_warp = lane < kWarps ? of_warps[lane] : 0;
+  total = sum_of_lanes(of_warp);
+  return value + sum_of_lanes(lane < warp ? of_warp : 0);
+}
+
+template <class T>
+__device__ inline Pack<T, 4> read_quad(const T* address) {
+  const auto bits = __ldg(reinterpret_cast<const typename Pack<T, 4>::Access*>(address));
+  Pack<T, 4> quad;
+  memcpy(quad.words, &bits, sizeof(bits));
+  return quad;
+}
+
+template <class Column, class Sum, class Visitor>
+__device__ void visit_runs(const Tiling<Column>& p, const Tile& tile, const Run<Sum>* runs,
+                           u32 count, u32 length, const Visitor& visitor) {
+  constexpr u32 kStep = 4 * kWarp;
+  const u32 span = pieces(length / 4, kThreads) * kStep, begin = threadIdx.x / kWarp * span;
+  const u32 end = min(begin + span, length), last_quad = (u32(p.csr.entries) & ~3u) - 4;
+  if (begin >= end) return;
+  const u32 own = threadIdx.x % kWarp * 4;
+  for (; count > 1; count -= count / 2) {
+    if (runs[count / 2 - 1].end <= min(begin + own, end - 4)) runs += count / 2;
+  }
+  Run<Sum> run = *runs;
+
+#pragma unroll 1
+  for (u32 done = begin; done < end; done += kDepth * kStep) {
+    u32 firsts[kDepth];
+    u64 unwanted[kDepth];
+    Sum spikes[kDepth];
+    Pack<Column, 4> columns[kDepth];
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      const u32 place = done + d * kStep + own, within = min(place, end - 4);
+      while (run.end <= within) run = *++runs;
+      firsts[d] = min(run.offset + within, last_quad);
+      unwanted[d] = ~halves_from(run.start - place) | halves_from(run.end - place);
+      spikes[d] = run.spike, columns[d] = read_quad(p.columns + firsts[d]);
+    }
+    typename Visitor::Fetched fetched[kDepth] = {};
+    visitor.fetch(firsts, fetched);
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d) {
+      if (done + d * kStep >= end) break;
+      u32 addresses[4];
+      tile.find(columns[d], unwanted[d], addresses);
+      visitor.quad(fetched[d], addresses, spikes[d]);
+    }
+  }
+}
+
+// Returns whether any row spiked. The tile's words may still be on their way when it is called. The
+// visitor has these:
+//   begin(spike)                   first, and with the same 32 spikes in every warp
+//   fetch(firsts, fetched)         reads what it needs for the quads that start at those entries
+//   quad(fetched, addresses, spike)
+//   single(entry, place, spike)    for the entries after the matrix's last whole quad
+template <class Sum, class Column, class Visitor>
+__device__ bool visit_tile(const Tiling<Column>& p, const Tile& tile, Visitor& visitor) {
+  __shared__ u32 rows[kThreads], spike_counts[kWarps], lengths[kWarps];
+  __shared__ Run<Sum> runs[kThreads];
+  bool has_begun = false;
+  const u32 apart = 16 * p.parts * kThreads;
+  for (u32 round = 16 * tile.part; round < p.csr.rows; round += kUnits * apart) {
+    const u32 first = round + 16 * p.parts * threadIdx.x;
+    u64 active = p.spikes.template active_among<Sum, kUnits>(tile.vector, first, apart);
+    u32 spiked, rank = running_sum(__popcll(active), spike_counts, spiked) - __popcll(active);
+    if (spiked == 0) __syncthreads();
+
+    for (u32 listed = 0; listed < spiked; listed += kThreads) {
+      for (; active != 0 && rank < listed + kThreads; active &= active - 1) {
+        const u32 bit = __ffsll(active) - 1;
+        rows[rank++ - listed] = first + bit / 16 * apart + bit % 16;
+      }
+      __syncthreads();
+      const u32 count = min(spiked - listed, kThreads);
+      u32 start = 0, end = 0, length;
+      Sum spike = 0;
+      if (threadIdx.x < count) {
+        const u32 row = rows[threadIdx.x];
+        start = p.start_of_piece(row, tile.index * p.pieces_per_tile);
+        end = p.start_of_piece(row, (tile.index + 1) * p.pieces_per_tile);
+        spike = p.spikes.is_graded ? p.spikes.template at<Sum>(tile.vector, row) : 1;
+      }
+#pragma unroll 1
+      for (; end > max(start, u32(p.csr.entries) & ~3u); --end) {
+        const u32 place = tile.place_of(p.columns[end - 1]);
+        if (place < tile.width) visitor.single(end - 1, place, spike);
+      }
+      if (start >= end) start = end = 0;
+      const u32 padded_end = pieces(end, 4) * 4;
+      const u32 offset = padded_end - running_sum(padded_end - (start & ~3u), lengths, length);
+      runs[threadIdx.x] = {start - offset, end - offset, offset, spike};
+      __syncthreads();
+      if (!has_begun) visitor.begin(runs[threadIdx.x % kWarp].spike);
+      has_begun = true;
+      visit_runs(p, tile, runs, count, min(length, 1u << 31), visitor);
+    }
+  }
+  return has_begun;
+}

@@ -1,0 +1,122 @@
+//! Plans a launch of `visit_tile` in `kernels/sparse/tiles.cuh`.
+
+use super::csr::{DeviceCsr, Structure};
+use super::spikes::{DeviceSpikes, Spikes};
+use crate::cuda::{Gpu, Grid};
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+use crate::xla::{Device, DevicePointer, Input};
+
+const THREADS: usize = 1024;
+/// The kernel's lists, and what the driver keeps for a block.
+const OTHER_SHARED_BYTES: usize = 24 * THREADS;
+/// Wider tiles take too much from the first cache, which holds the reads that are under way.
+const MOST_TILE_BYTES: usize = 132 << 10;
+
+/// A run of a row in a tile must have this many entries on average.
+const LEAST_RUN: usize = 12;
+
+// What a block spends, in the time of one entry, where one source in `ASSUMED_SILENCE` spikes.
+const ASSUMED_SILENCE: usize = 20;
+const BLOCK_COST: usize = 6000;
+const RUN_COST: usize = 16;
+const TARGET_COST: usize = 1;
+
+/// `Tiling` in the header.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Tiling {
+    csr: DeviceCsr,
+    spikes: DeviceSpikes,
+    columns: DevicePointer,
+    cuts: DevicePointer,
+    pieces: u32,
+    pieces_per_tile: u32,
+    width: u32,
+    parts: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    pieces_per_tile: usize,
+    width: usize,
+    tiles: usize,
+    /// Of the sources.
+    parts: usize,
+}
+
+/// The quickest of those that fit, where `slots` blocks run at once.
+fn choose(
+    structure: &Structure<Device>,
+    pieces: usize,
+    most_width: usize,
+    slots: usize,
+) -> Option<Shape> {
+    let Structure { vectors, rows, columns, entries, .. } = *structure;
+    let piece = if pieces == 1 { columns } else { columns.div_ceil(pieces).next_power_of_two() };
+    let shapes = (1..=pieces.min(most_width / piece)).flat_map(|pieces_per_tile| {
+        let (width, tiles) =
+            (columns.min(pieces_per_tile * piece), pieces.div_ceil(pieces_per_tile));
+        (1..=8).map(move |waves| {
+            let parts = (waves * slots / (vectors * tiles)).clamp(1, rows.div_ceil(16));
+            Shape { pieces_per_tile, width, tiles, parts }
+        })
+    });
+    let run = |shape: &Shape| entries * shape.width / (rows * columns);
+    shapes
+        .filter(|shape| run(shape) >= LEAST_RUN && vectors * shape.tiles <= i32::MAX as usize)
+        .min_by_key(|shape| {
+            let sources = rows.div_ceil(shape.parts) * (run(shape) + RUN_COST) / ASSUMED_SILENCE;
+            let waves = (vectors * shape.tiles * shape.parts).div_ceil(slots);
+            waves.saturating_mul(BLOCK_COST + shape.width * TARGET_COST + sources)
+        })
+}
+
+/// Whether it can be read four values at a time.
+pub fn is_aligned(array: &Input<Device>) -> bool {
+    array.pointer().address().is_multiple_of(16)
+}
+
+/// For tiles with `column_bytes` for each column. `None` if they do not suit this matrix.
+///
+/// `indices` are the columns, or their low 16 bits. The columns are in pieces, whose width is a power
+/// of two. For each piece but the first, `cuts` holds where each row reaches it.
+pub fn plan(
+    structure: &Structure<Device>,
+    spikes: Spikes<Device>,
+    [indices, cuts]: [Input<Device>; 2],
+    column_bytes: usize,
+    gpu: &Gpu,
+) -> Result<Option<(Tiling, Grid)>> {
+    let Structure { vectors, rows, columns, entries, .. } = *structure;
+    let pieces = cuts.len() / rows + 1;
+    indices.expect_dtype(&[DType::U16, DType::I32])?;
+    indices.expect_len(entries)?;
+    cuts.expect_dtype(&[DType::I32])?;
+    cuts.expect_len((pieces - 1) * rows)?;
+    let covered = columns.div_ceil(columns.div_ceil(pieces).next_power_of_two());
+    ensure!(covered == pieces, "{columns} columns cannot be in {pieces} pieces");
+    if !(is_aligned(&indices) && (4..=i32::MAX as usize).contains(&entries)) {
+        return Ok(None);
+    }
+    let room = gpu.most_shared_bytes().saturating_sub(OTHER_SHARED_BYTES).min(MOST_TILE_BYTES);
+    let most_width = (room / column_bytes).saturating_sub(64);
+    Ok(choose(structure, pieces, most_width, gpu.multiprocessors()).map(|shape| {
+        let tiling = Tiling {
+            csr: structure.on_device(),
+            spikes: spikes.on_device(),
+            columns: indices.pointer(),
+            cuts: cuts.pointer(),
+            pieces: pieces as u32,
+            pieces_per_tile: shape.pieces_per_tile as u32,
+            width: shape.width as u32,
+            parts: shape.parts as u32,
+        };
+        let grid = Grid {
+            blocks: vectors * shape.tiles * shape.parts,
+            threads: THREADS as u32,
+            shared_bytes: (shape.width.next_multiple_of(32) + 32) * column_bytes,
+        };
+        (tiling, grid)
+    }))
+}
