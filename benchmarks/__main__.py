@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> Iterator[list[Timing]]:
             and jax.default_backend() in case.platforms
         ):
             print(case.name, flush=True)
-            yield measure(case, args.libraries, args.rounds, args.unroll)
+            yield measure(case, args.libraries, args.rounds, args.unroll, args.seconds)
 
 
 def main() -> None:
@@ -57,11 +57,12 @@ def main() -> None:
         "--libraries", nargs="+", choices=list(plots.COLOURS), help="(default: all)"
     )
     parser.add_argument("--rounds", type=int, default=15, help="timed runs of each contender")
+    parser.add_argument("--seconds", type=float, default=5, help="after which a contender stops")
     parser.add_argument("--unroll", type=int, default=1, help="steps of each scan to unroll")
     parser.add_argument("--out", type=Path, default=Path("results"), help="folder for the results")
     args = parser.parse_args()
-    if min(args.rounds, args.unroll) < 1:
-        parser.error("--rounds and --unroll must be at least 1")
+    if min(args.rounds, args.unroll) < 1 or not args.seconds > 0:
+        parser.error("--rounds, --seconds and --unroll must be positive")
     args.out.mkdir(parents=True, exist_ok=True)
 
     results = []

@@ -40,7 +40,7 @@ def sweep(size: int, steps: int) -> np.ndarray:
     for d, w, b, a in np.ndindex(len(DENSITIES), len(WORKS), len(BATCHES), len(ACTIVITIES)):
         spec = Spec(size, max(round(size * DENSITIES[d]), 1))
         build = partial(_trial, WORKS[w], BATCHES[b], spec, ACTIVITIES[a], steps)
-        times[w, b, d, a] = [t.median_us for t in measure(Case("", (), build), None, 3, 1)]
+        times[w, b, d, a] = [t.median_us for t in measure(Case("", (), build), None, 3, 1, 1)]
     return times
 
 

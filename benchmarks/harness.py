@@ -13,9 +13,6 @@ from jax import lax
 
 OURS = "jax-ops"
 
-# A contender gets no more turns once it has been timed for this long.
-MOST_SECONDS = 5
-
 
 @dataclass(frozen=True)
 class Contender:
@@ -105,8 +102,13 @@ def in_loop(function: Callable[..., Any], inputs: list[tuple], turns: int) -> Ca
     return lambda: run(inputs)[1]
 
 
-def measure(case: Case, libraries: Iterable[str] | None, rounds: int, unroll: int) -> list[Timing]:
-    """A failure of ours raises. A peer that fails is reported and left out."""
+def measure(
+    case: Case, libraries: Iterable[str] | None, rounds: int, unroll: int, seconds: float
+) -> list[Timing]:
+    """A contender gets no more turns once it has been timed for `seconds`.
+
+    A failure of ours raises. A peer that fails is reported and left out.
+    """
     trial = case.build(unroll)
     runs = {}
     for contender in trial.contenders:
@@ -127,7 +129,7 @@ def measure(case: Case, libraries: Iterable[str] | None, rounds: int, unroll: in
     results = {}
     for _ in range(rounds):
         for contender, run in runs.items():
-            if sum(times[contender]) * trial.steps < MOST_SECONDS * 1e6:
+            if sum(times[contender]) * trial.steps < seconds * 1e6:
                 start = time.perf_counter()
                 results[contender] = jax.block_until_ready(run())
                 times[contender].append((time.perf_counter() - start) / trial.steps * 1e6)

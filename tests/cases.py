@@ -1,14 +1,14 @@
 """The table of ops that `test_rules.py` walks. A new op adds its cases here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
-from tests.support import random_spikes, random_structure
+from tests.support import prepared_matrices, random_spikes, random_structure
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,16 @@ def right(W, s):
     return W @ s
 
 
-def weight_gradient(W, s, cotangent):
-    return jax.grad(lambda data: (s @ W.with_data(data) * cotangent).sum())(W.data)
+def weight_gradient(data, indices, indptr, s, cotangent):
+    build = lambda data: jo.CSR((data, indices, indptr), shape=SHAPE)
+    return jax.grad(lambda data: (s @ build(data) * cotangent).sum())(data)
 
 
 def dense_weight_gradient(data, indices, indptr, s, cotangent):
     return jax.grad(lambda data: (s @ densify(data, indices, indptr) * cotangent).sum())(data)
 
 
-_gradient = sparse_case("", weight_gradient, None, (3, ROWS), (3, COLUMNS))
+_gradient = sparse_case("", None, None, (3, ROWS), (3, COLUMNS))
 
 SPARSE_CASES = [
     sparse_case("s @ W", left, left, (ROWS,)),
@@ -103,7 +104,24 @@ SPARSE_CASES = [
         (ROWS, 3),
         has_exact_derivative=False,
     ),
-    Case("weight gradient", _gradient.op, dense_weight_gradient, _gradient.draw),
+    Case("weight gradient", weight_gradient, dense_weight_gradient, _gradient.draw),
+]
+
+
+def prepared(case, deterministic):
+    """The same case, with its matrix prepared as it is built."""
+
+    def op(*args):
+        with prepared_matrices(deterministic):
+            return case.op(*args)
+
+    return replace(case, name=f"{case.name}, prepared", op=op)
+
+
+SPARSE_CASES += [
+    prepared(case, deterministic=i % 2 == 0)
+    for i, case in enumerate(SPARSE_CASES)
+    if not case.name.startswith("event_")  # These take arrays, not a matrix.
 ]
 
 

@@ -15,6 +15,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import prepared_matrices
+
 ROOT = Path(__file__).parent.parent
 
 settings.register_profile(
@@ -77,19 +79,12 @@ def lowering(request, monkeypatch):
 def preparation(request, monkeypatch):
     """Prepares every matrix as it is built, and has small ones take the kernels of large ones."""
     if request.param == "plain":
+        yield
         return
-    from jax_ops._sparse import matrix
-
-    build = matrix._Compressed.__init__
-
-    def build_and_prepare(self, *args, **options):
-        build(self, *args, **options)
-        vars(self).update(vars(self.prepare(request.param == "deterministic")))
-
-    monkeypatch.setattr(matrix._Compressed, "__init__", build_and_prepare)
-    monkeypatch.setattr("jax_ops._sparse.prepare._ENTRIES_PER_COLUMN", 0)
     monkeypatch.setattr("jax_ops._sparse.plan._TILES_FROM_ENTRIES", 0)
     monkeypatch.setattr("jax_ops._sparse.plan._CHOICE_FROM_ENTRIES", 0)
+    with prepared_matrices(request.param == "deterministic"):
+        yield
 
 
 def jitted_with_options(function):

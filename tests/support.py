@@ -2,11 +2,14 @@
 
 import os
 import re
+from contextlib import contextmanager
 
 import jax
 import numpy as np
 import pytest
 import scipy.sparse
+
+from jax_ops._sparse import matrix, prepare
 
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
@@ -17,6 +20,21 @@ def large(test):
     available = (jax.devices()[0].memory_stats() or {}).get("bytes_limit") or host
     test = pytest.mark.skipif(available < 15e9, reason="needs 15 GB of memory")(test)
     return pytest.mark.xdist_group("large")(test)
+
+
+@contextmanager
+def prepared_matrices(deterministic):
+    """Has every matrix prepared as it is built, with a column-major view however sparse it is."""
+    build = matrix._Compressed.__init__
+
+    def build_and_prepare(self, *args, **options):
+        build(self, *args, **options)
+        vars(self).update(vars(self.prepare(deterministic)))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matrix._Compressed, "__init__", build_and_prepare)
+        patch.setattr(prepare, "_ENTRIES_PER_COLUMN", 0)
+        yield
 
 
 def random_structure(rng, lengths, columns):
@@ -43,6 +61,12 @@ def scipy_matrix(data, indices, indptr, shape):
 
 def entry_rows(indptr):
     return np.repeat(np.arange(len(indptr) - 1), np.diff(indptr))
+
+
+def run_example(example, monkeypatch, capsys, *arguments):
+    monkeypatch.setattr("sys.argv", ["example", *map(str, arguments)])
+    example.main()
+    return capsys.readouterr().out
 
 
 def raises_each(errors):

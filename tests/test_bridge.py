@@ -77,6 +77,31 @@ def test_handlers_check_their_own_arguments(op, change, message):
         call_in_place(op, inputs, sums, [jax.ShapeDtypeStruct((1,), np.uint32)]).block_until_ready()
 
 
+INDEXED = {
+    **dict.fromkeys(["data", "spikes", "short", "high", "cuts"]),
+    **{name: GOOD[name] for name in ("data", "spikes", "indices", "indptr")},
+    **dict.fromkeys(["positions", "indices by target", "indptr by target", "positions by target"]),
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "busy_from", "message"),
+    [
+        ({"spikes": np.ones(2, np.uint32)}, 1001, "2 values do not hold 2 spikes"),
+        ({"short": np.zeros(2, np.uint16)}, 1001, "short columns must have 3 values, got 2"),
+        ({"positions": np.zeros(4, np.int32)}, 1001, "positions by source must have 3 values"),
+        ({}, 500, "the matrix must be given by target"),
+        ({}, 0, "exactly when there is no matrix by source"),
+    ],
+)
+def test_the_indexed_handler_checks_its_own_arguments(change, busy_from, message):
+    scratch = 3 * [jax.ShapeDtypeStruct((0,), np.float32)]
+    options = {"sources": 2, "busy_from": busy_from, "is_batched": 0, "may_tile": 0}
+    inputs = list((INDEXED | change).values())
+    with pytest.raises(HANDLER_ERROR, match=message):
+        call_in_place("csr_indexed", inputs, GOOD["sums"], scratch, **options).block_until_ready()
+
+
 def test_an_update_that_is_not_in_place_is_refused():
     results = [jax.ShapeDtypeStruct((2,), np.float32), jax.ShapeDtypeStruct((0,), np.float32)]
     with pytest.raises(HANDLER_ERROR, match="sums must alias operand 4"):

@@ -11,13 +11,13 @@ import scipy.sparse
 
 import jax_ops as jo
 from examples import coba, connectome
-from tests.support import assert_equal
+from tests.support import assert_equal, run_example
 
 PNG = b"\x89PNG"
 
 
 @pytest.mark.many_launches
-def test_coba_matches_brian2_spike_for_spike(reference_data):
+def test_coba_matches_brian2_spike_for_spike(reference_data, preparation):
     with np.load(reference_data("coba_brian2.npz")) as file:
         brian2 = dict(file)
     links = scipy.sparse.csr_array(
@@ -34,20 +34,18 @@ def test_coba_matches_brian2_spike_for_spike(reference_data):
     assert np.argwhere(raster).tolist() == expected
 
 
-def test_fly_connectome_products_equal_scipys(reference_data, rng):
+def test_fly_connectome_products_equal_scipys(reference_data, rng, preparation):
     path = reference_data("drosophila_larva.mtx.gz")
     counts = scipy.io.mmread(path, spmatrix=False)
     for W in jo.CSR.from_scipy_sparse(counts), connectome.load(path):
         assert (W.shape, W.nnz) == ((2952, 2952), 110_677)
-        for s in rng.random(2952) < 0.05, rng.integers(0, 3, (8, 2952)):
+        for s in (
+            rng.random(2952) < 0.05,
+            rng.integers(0, 3, (8, 2952)),
+            rng.random((40, 2952)) < 0.2,
+        ):
             assert_equal(s @ W, s.astype(int) @ counts)
             assert_equal(W @ s.T, counts @ s.T.astype(int))
-
-
-def run_example(example, monkeypatch, capsys, *arguments):
-    monkeypatch.setattr("sys.argv", ["example", *map(str, arguments)])
-    example.main()
-    return capsys.readouterr().out
 
 
 @pytest.mark.many_launches

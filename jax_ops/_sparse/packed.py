@@ -19,7 +19,7 @@ class PackedSpikes:
             Bits past `size` never count.
 
     >>> from jax_ops import CSR
-    >>> (PackedSpikes(np.uint32([0b101]), 3) @ CSR.fromdense([[1.0], [2.0], [4.0]])).tolist()
+    >>> (PackedSpikes(jnp.uint32([0b101]), 3) @ CSR.fromdense([[1.0], [2.0], [4.0]])).tolist()
     [5.0]
     """
 

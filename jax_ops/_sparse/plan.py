@@ -12,11 +12,13 @@ ALWAYS, NEVER = 0, 1001
 
 # Up to this many entries, weights stay in the cache, and reading them out of order is cheap.
 _CACHED_ENTRIES = {"cpu": 1 << 21, "cuda": 1 << 23}
-# Thousandths of the sources from which gathering wins: for one vector, for a full slab, and for a
-# slab that gathers from the view instead of scattering along rows. Pairs are for cached weights,
-# and for others.
-_BUSY_FROM, _BATCH_BUSY_FROM, _VIEW_BUSY_FROM = (150, 45), 15, 50
-_CPU_BUSY_FROM, _CPU_BATCH_BUSY_FROM, _CPU_VIEW_BUSY_FROM = (300, 80), (35, 15), (200, 400)
+# Thousandths of the sources from which gathering wins: for cached weights, and for others.
+_BUSY_FROM = {"cpu": (300, 80), "cuda": (150, 45)}
+# The same for a full slab of vectors: of values, and of bits.
+_SLAB_BUSY_FROM = {"cpu": (35, 15), "cuda": (30, 30)}
+_BITS_BUSY_FROM = 10, 5
+# The same where it is the gathering that goes through the view. A GPU does that only with bits.
+_VIEW_BUSY_FROM = {"cpu": (200, 400), "cuda": (65, 65)}
 # Below this many entries over a whole batch, a GPU loses more by launching both than it can save.
 _CHOICE_FROM_ENTRIES = 1 << 22
 # Vectors from which gathering takes a whole batch at once. A GPU's filter skips most weights of a
@@ -79,27 +81,24 @@ class Plan:
     @property
     def busy_from(self) -> int:
         """The thousandths of active sources from which to gather, and below which to scatter."""
-        if not self.index.has_view:
-            return NEVER if self.scatter else ALWAYS
+        plain = NEVER if self.scatter else ALWAYS
+        if not self.index.has_view or (self.scatter and not self.is_batched):
+            return plain
         is_large = self.entries > _CACHED_ENTRIES[self.platform]
-        # A slab costs the same however few of its vectors exist.
-        fullness = min(max(self.vectors, 8), 32) / 32
-        if self.platform == "cpu":
-            if self.is_batched:
-                table = _CPU_VIEW_BUSY_FROM if self.scatter else _CPU_BATCH_BUSY_FROM
-                return min(int(table[is_large] / fullness), NEVER)
-            return NEVER if self.scatter else _CPU_BUSY_FROM[is_large]
-
-        has_choice = self.vectors * self.entries >= _CHOICE_FROM_ENTRIES and not self.is_dense
-        if not self.scatter:
-            if not has_choice:
+        if self.platform == "cuda":
+            if self.scatter and is_large and self.may_tile:
+                return NEVER
+            if self.is_dense:
                 return ALWAYS
-            return int(_BATCH_BUSY_FROM / fullness) if self.is_batched else _BUSY_FROM[is_large]
-        if not self.is_batched or (is_large and self.may_tile):
-            return NEVER
-        if self.is_dense:
-            return ALWAYS
-        return int(_VIEW_BUSY_FROM / fullness) if has_choice and self.has_bits else NEVER
+            is_small = self.vectors * self.entries < _CHOICE_FROM_ENTRIES
+            if is_small or (self.scatter and not self.has_bits):
+                return plain
+        if not self.is_batched:
+            return _BUSY_FROM[self.platform][is_large]
+        slab = _BITS_BUSY_FROM if self.has_bits else _SLAB_BUSY_FROM[self.platform]
+        pair = _VIEW_BUSY_FROM[self.platform] if self.scatter else slab
+        # A slab costs the same however few of its vectors exist.
+        return min(pair[is_large] * 32 // min(max(self.vectors, 8), 32), NEVER)
 
     @property
     def is_plain(self) -> bool:

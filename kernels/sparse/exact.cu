@@ -12,43 +12,62 @@ struct Exact {
   Destination to;
 };
 
-template <class T>
-__device__ T max_of_block(T value) {
-  __shared__ T of_warps[kThreads / kWarp];
-  value = max_of_lanes(value);
-  __syncthreads();
-  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = value;
-  __syncthreads();
-  return max_of_lanes(of_warps[threadIdx.x % kWarp]);
+// A thread has this many reads under way.
+constexpr int kDepth = 8;
+
+template <class Sum>
+__device__ inline i32 exponent_above(Sum size) {
+  return size > 0 ? ilogb(size) + 1 : Finding::none().exponent;
 }
 
 // Clears the digits, and finds the sizes that they must allow for.
 template <class Weight, class Sum>
-__global__ void __launch_bounds__(kThreads) survey(const Exact<Weight> p) {
+__global__ void __launch_bounds__(kThreads, 1) survey(const Exact<Weight> p) {
   const Csr& csr = p.by_target;
   const i64 thread = i64(blockIdx.x) * kThreads + threadIdx.x, threads = i64(gridDim.x) * kThreads;
   const i64 sample = p.weights.shared ? 0 : csr.entries * (threadIdx.x / 4) / (kThreads / 4);
-  const Weight sampled = read_if(true, p.weights.data + sample);
-  for (i64 i = thread; i < p.to.count; i += threads) reinterpret_cast<uint4*>(p.to.digits)[i] = {};
+  const Weight weight = read_if(true, p.weights.data + sample);
   u32 degree = 0;
-#pragma unroll 4
-  for (i64 target = thread; target < csr.rows; target += threads) {
-    degree = max(degree, u32(max(csr.offset(target + 1) - csr.offset(target), 0ll)));
-  }
-  Sum spike = 1;
-  if (p.spikes.is_graded) {
-    spike = 0;
-#pragma unroll 4
-    for (i64 i = thread; i < p.spikes.vectors * p.spikes.stride; i += threads) {
-      spike = max(spike, finite_size(p.spikes.template read<Sum>(true, i)));
+  for (i64 first = thread; first < csr.rows; first += kDepth * threads) {
+    // The low words will do, since a prepared matrix has fewer than 2^31 entries.
+    const u32 stride = csr.wide_indptr ? 2 : 1;
+    u32 starts[kDepth], ends[kDepth];
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) {
+      const u32* offset =
+          static_cast<const u32*>(csr.indptr) + min(first + k * threads, csr.rows - 1ll) * stride;
+      starts[k] = __ldg(offset), ends[k] = __ldg(offset + stride);
     }
-    spike = max_of_block(spike);
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k)
+      degree = max(degree, min(ends[k] - starts[k], u32(csr.entries)));
   }
-  const Sum weight = max_of_block(finite_size(as<Sum>(sampled)));
-  Finding found = Finding::none();
-  found.degree = max_of_block(degree);
-  if (spike > 0) found.exponent = (weight > 0 ? ilogb(weight) : 0) + ilogb(spike) + 2;
-  if (threadIdx.x == 0) p.to.findings[blockIdx.x] = found;
+  Sum spike = p.spikes.is_graded ? 0 : 1;
+  const i64 graded = p.spikes.is_graded ? p.spikes.vectors * p.spikes.stride : 0;
+  for (i64 first = thread; first < graded; first += kDepth * threads) {
+    Sum spikes[kDepth];
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k)
+      spikes[k] = p.spikes.template read<Sum>(first + k * threads < graded, first + k * threads);
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) spike = max(spike, finite_size(spikes[k]));
+  }
+  for (i64 i = thread; i < p.to.count; i += threads) reinterpret_cast<uint4*>(p.to.digits)[i] = {};
+
+  __shared__ i32 of_warps[3][kWarp];
+  static_assert(kThreads == kWarp * kWarp);
+  i32 largest[] = {exponent_above(finite_size(as<Sum>(weight))), exponent_above(spike),
+                   i32(degree)};
+#pragma unroll
+  for (int i = 0; i < 3; ++i) {
+    largest[i] = max_of_lanes(largest[i]);
+    if (threadIdx.x % kWarp == 0) of_warps[i][threadIdx.x / kWarp] = largest[i];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < 3; ++i) largest[i] = max_of_lanes(of_warps[i][threadIdx.x % kWarp]);
+  if (largest[0] == Finding::none().exponent) largest[0] = 0;
+  if (threadIdx.x == 0) p.to.findings[blockIdx.x] = {largest[0] + largest[1], u32(largest[2])};
 }
 
 // A whole warp sums one target's terms, in an order that never changes.
@@ -65,23 +84,36 @@ __device__ Sum sum_in_order(const Exact<Weight>& p, i64 target) {
   return sum_of_lanes(total);
 }
 
-// Rounds the digits, and adds them to the sums.
+// Rounds the digits, and adds them to the sums. Each gets one term, so their order does not matter.
 template <class Weight, class Sum>
-__global__ void __launch_bounds__(kThreads) finish(const Exact<Weight> p) {
+__global__ void __launch_bounds__(kThreads, 1) finish(const Exact<Weight> p) {
   const Adder<Sum, true> digits(p.to);
+  const Adder<Sum, false> sums(p.to);
   const u32 lane = threadIdx.x % kWarp;
-  for (i64 first = i64(blockIdx.x) * kThreads + threadIdx.x - lane; first < p.to.count;
-       first += i64(gridDim.x) * kThreads) {
-    const i64 target = min(first + lane, p.to.count - 1);
-    Sum* const sum = static_cast<Sum*>(p.to.sums) + target;
-    const bool exists = first + lane < p.to.count;
-    const Sum before = exists ? *sum : 0;
-    Sum total = digits.total(target);
-    for (u32 left = __ballot_sync(kAllLanes, exists && !digits.holds(target)); left;
-         left &= left - 1) {
-      const Sum again = sum_in_order<Sum>(p, first + __ffs(left) - 1);
-      if (lane == __ffs(left) - 1) total = again;
+  const i64 threads = i64(gridDim.x) * kThreads;
+  for (i64 first = i64(blockIdx.x) * kThreads + threadIdx.x; first - lane < p.to.count;
+       first += kDepth * threads) {
+    u64 high[kDepth], low[kDepth];
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) {
+      const i64 target = first + k * threads;
+      high[k] = read_if(target < p.to.count, digits.high + target);
+      low[k] = read_if(target < p.to.count, digits.low + target);
     }
-    if (exists && total != 0) *sum = before + total;
+    u32 inexact = 0;
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k) {
+      inexact |= low[k] % 2 << k;
+      if (low[k] % 2 == 0 && (high[k] | low[k]) != 0)
+        sums.add(first + k * threads, digits.total(high[k], low[k]));
+    }
+    for (u32 ks = or_of_lanes(inexact); ks != 0; ks &= ks - 1) {
+      const u32 k = __ffs(ks) - 1;
+      for (u32 lanes = __ballot_sync(kAllLanes, inexact >> k & 1); lanes != 0; lanes &= lanes - 1) {
+        const i64 target = first - lane + k * threads + __ffs(lanes) - 1;
+        const Sum total = sum_in_order<Sum>(p, target);
+        if (lane == 0) sums.add(target, total);
+      }
+    }
   }
 }

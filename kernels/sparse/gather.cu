@@ -22,7 +22,7 @@ struct Filter {
 
 template <class Spike>
 __global__ void __launch_bounds__(kThreads) build_filter(const Filter p) {
-  const Chained chained;
+  let_next_kernel_start();
   const i64 word = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarp;
   const i64 vector = word >> (__ffs(p.words) - 1);
   if (vector >= p.spikes.vectors) return;
@@ -181,11 +181,6 @@ __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
     auto columns = next;
     columns.widen();
     if (tile + kTile < end) next = {p, tile + kTile, lane_offset};
-    // So many have spiked that nearly every line of weights will be wanted.
-    if (HasShortColumns && p.to.gate.when == When::kBusy && !p.weights.shared &&
-        first + kTile < end) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(p.weights.data + first + kTile));
-    }
 
     Sum terms[kPerLane];
     const Weight* weights = pinned(p.weights.data + first);

@@ -14,7 +14,7 @@ struct Multiplier {
   using Fetched = u32;
   Adder<f32, false> adder;
 
-  __device__ void begin(f32) {}
+  __device__ void begin(u32, f32) {}
 
   __device__ void fetch(const u32 (&firsts)[kDepth], u32 (&fetched)[kDepth]) const {
 #pragma unroll

@@ -12,7 +12,7 @@ struct Scatter {
 
 template <class Weight, class Spike, class Sum, bool IsExact>
 __global__ void __launch_bounds__(kThreads, IsExact ? 4 : 6) scatter(const Scatter<Weight> p) {
-  let_next_kernel_start();
+  const Chained chained;
   if (!p.to.gate.template is_open<Sum>(p.events.spikes)) return;
   const Csr& csr = p.events.csr;
   const Adder<Sum, IsExact> adder(p.to);

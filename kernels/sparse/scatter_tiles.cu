@@ -18,8 +18,14 @@ struct Deliverer {
   Adder<Sum, IsExact> adder;
   TileSums<Sum> sums;
   Weight sample;
+  bool uses_tile = false;
 
-  __device__ void begin(Sum spike) { sums.expect(as<Sum>(sample), spike, p.tiling.csr.entries); }
+  // A few entries go straight to the result, which is quicker than a pass over the tile.
+  __device__ void begin(u32 length, Sum spike) {
+    if (uses_tile || length < tile.width / 8) return;
+    sums.expect(as<Sum>(sample), spike, p.tiling.csr.entries);
+    uses_tile = true;
+  }
 
   __device__ void fetch(const u32 (&firsts)[kDepth], Fetched (&quads)[kDepth]) const {
     Pack<i32, 4> positions[kDepth];
@@ -42,7 +48,7 @@ struct Deliverer {
   __device__ void quad(Fetched weights, const u32 (&addresses)[4], Sum spike) const {
     const Sum factor = spike * sums.scale;
     Sum scaled[4];
-    bool takes_all = true;
+    bool takes_all = uses_tile;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       scaled[k] = as<Sum>(weights.get(k)) * factor;
@@ -51,12 +57,13 @@ struct Deliverer {
     if (!takes_all) {
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        if (sums.takes(scaled[k])) continue;
+        if (uses_tile && sums.takes(scaled[k])) continue;
         const u32 place = (addresses[k] - tile.address) / 4;
         const Sum term = as<Sum>(weights.get(k)) * spike;
         if (term != 0 && place < tile.width) adder.add(first_sum + place, term);
         scaled[k] = 0;
       }
+      if (!uses_tile) return;
     }
     sums.add(addresses, scaled);
   }
@@ -77,7 +84,7 @@ struct Deliverer {
 template <class Weight, class Column, class Sum, bool IsExact>
 __global__ void __launch_bounds__(kThreads, 1)
     scatter_tiles(const __grid_constant__ ScatterTiles<Weight, Column> p) {
-  let_next_kernel_start();
+  const Chained chained;
   const Csr& csr = p.tiling.csr;
   const Tile tile(p.tiling);
   const i64 sampled = p.weights.shared ? 0 : csr.entries * (threadIdx.x % kWarp) / kWarp;
@@ -98,7 +105,8 @@ __global__ void __launch_bounds__(kThreads, 1)
                                                     Adder<Sum, IsExact>(p.to),
                                                     TileSums<Sum>(width),
                                                     sample};
-  if (!visit_tile<Sum>(p.tiling, tile, deliverer)) return;
+  visit_tile<Sum>(p.tiling, tile, deliverer);
+  if (!deliverer.uses_tile) return;
   __syncthreads();
   deliverer.add_to_result();
 }

@@ -79,6 +79,7 @@ template <class Sum>
 struct Adder<Sum, true> {
   u64 *high, *low;
   Sum scale, quantum;  // between a term and the high digit
+  Sum half_unit;       // what the low digit counts, in quanta
   Sum base;            // of a digit
 
   __device__ explicit Adder(const Destination& to) : high(to.digits), low(to.digits + to.count) {
@@ -88,7 +89,7 @@ struct Adder<Sum, true> {
     const i32 top = found.exponent + min(free_bits, 12) + 3;
     const i32 exponent = min(max(63 - free_bits - top, -most), most);
     scale = power_of_two<Sum>(exponent), quantum = power_of_two<Sum>(-exponent);
-    base = power_of_two<Sum>(63 - free_bits);
+    base = power_of_two<Sum>(63 - free_bits), half_unit = power_of_two<Sum>(free_bits - 64);
   }
 
   __device__ void add(i64 target, Sum term) const {
@@ -105,10 +106,9 @@ struct Adder<Sum, true> {
     atomicOr(low + target, 1ull);
   }
 
-  __device__ bool holds(i64 target) const { return low[target] % 2 == 0; }
-
-  __device__ Sum total(i64 target) const {
-    return (f64(i64(high[target])) + f64(i64(low[target])) * f64(Sum(0.5) / base)) * quantum;
+  __device__ Sum total(i64 upper, i64 lower) const {
+    if (lower == 0) return Sum(upper) * quantum;
+    return (f64(upper) + f64(lower) * half_unit) * quantum;
   }
 };
 

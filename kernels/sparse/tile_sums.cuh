@@ -13,6 +13,11 @@ __device__ inline u32 add_to_word(u32 address, u32 value) {
   return atomicAdd(static_cast<u32*>(__cvta_shared_to_generic(address)), value);
 }
 
+// Sizes are ordered as their bits are.
+__device__ inline f32 largest_of_lanes(f32 value) {
+  return __uint_as_float(max_of_lanes(__float_as_uint(finite_size(value))));
+}
+
 template <class Sum>
 struct TileSums;
 
@@ -49,7 +54,7 @@ struct TileSums<f32> {
   // Each lane gives a sample, and every warp must give the same ones. The sums leave room for as
   // many terms as the matrix has entries.
   __device__ void expect(f32 weight, f32 spike, u32 entries) {
-    const f32 largest = max_of_lanes(finite_size(weight)) * max_of_lanes(finite_size(spike));
+    const f32 largest = largest_of_lanes(weight) * largest_of_lanes(spike);
     const i32 bits = 31 + __clz(entries), margin = 1 + (bits - 32) / 4;
     const i32 top = i32(__float_as_uint(largest) >> 23) - 126 + margin;
     const i32 exponent = max(top - bits, -126);

@@ -156,17 +156,15 @@ __device__ void visit_runs(const Tiling<Column>& p, const Tile& tile, const Run<
   }
 }
 
-// Returns whether any row spiked. The tile's words may still be on their way when it is called. The
-// visitor has these:
-//   begin(spike)                   first, and with the same 32 spikes in every warp
+// The tile's words may still be on their way when this is called. The visitor has these:
+//   begin(length, spike)           before each list, with the same 32 spikes in every warp
 //   fetch(firsts, fetched)         reads what it needs for the quads that start at those entries
 //   quad(fetched, addresses, spike)
 //   single(entry, place, spike)    for the entries after the matrix's last whole quad
 template <class Sum, class Column, class Visitor>
-__device__ bool visit_tile(const Tiling<Column>& p, const Tile& tile, Visitor& visitor) {
+__device__ void visit_tile(const Tiling<Column>& p, const Tile& tile, Visitor& visitor) {
   __shared__ u32 rows[kThreads], spike_counts[kWarps], lengths[kWarps];
   __shared__ Run<Sum> runs[kThreads];
-  bool has_begun = false;
   const u32 apart = 16 * p.parts * kThreads;
   for (u32 round = 16 * tile.part; round < p.csr.rows; round += kUnits * apart) {
     const u32 first = round + 16 * p.parts * threadIdx.x;
@@ -199,10 +197,8 @@ __device__ bool visit_tile(const Tiling<Column>& p, const Tile& tile, Visitor& v
       const u32 offset = padded_end - running_sum(padded_end - (start & ~3u), lengths, length);
       runs[threadIdx.x] = {start - offset, end - offset, offset, spike};
       __syncthreads();
-      if (!has_begun) visitor.begin(runs[threadIdx.x % kWarp].spike);
-      has_begun = true;
+      visitor.begin(length, runs[threadIdx.x % kWarp].spike);
       visit_runs(p, tile, runs, count, min(length, 1u << 31), visitor);
     }
   }
-  return has_begun;
 }

@@ -14,7 +14,7 @@ struct Turn {
 // Writes values, as [slabs, neurons, width]. A thread writes 32 bytes.
 template <class Sum>
 __global__ void __launch_bounds__(kThreads) turn_values(const Turn p) {
-  const Chained chained;
+  let_next_kernel_start();
   if (!p.gate.is_open<Sum>(p.spikes)) return;
   constexpr int kOwn = 32 / sizeof(Sum);
   const u32 neurons = p.spikes.size, per_slab = p.width / kOwn;
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads) turn_values(const Turn p) {
 // Writes one bit for each spike, as [neurons, words]. A thread writes 16 bits.
 template <class Sum>
 __global__ void __launch_bounds__(kThreads) turn_bits(const Turn p) {
-  const Chained chained;
+  let_next_kernel_start();
   if (!p.gate.is_open<Sum>(p.spikes)) return;
   const u32 halves = 2 * pieces(p.spikes.vectors, 32);
   const i64 count = i64(halves) * p.spikes.size;

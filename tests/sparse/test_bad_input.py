@@ -109,14 +109,20 @@ def test_errors_survive_optimised_python(python):
     assert "ValueError: s must have 1 values" in result.stderr
 
 
-@jax.jit
 def every_kernel(data, indices, indptr, by_row, by_column):
-    W = jo.CSR((data, indices, indptr), shape=(by_row.shape[-1], by_column.shape[-1]))
-    scattered, pullback = jax.vjp(lambda data: by_row @ W.with_data(data), W.data)
+    def scatter(data):
+        W = jo.CSR((data, indices, indptr), shape=(by_row.shape[-1], by_column.shape[-1]))
+        return by_row @ W, W
+
+    scattered, pullback, W = jax.vjp(scatter, data, has_aux=True)
     return scattered, by_column @ W.T, *pullback(by_column)
 
 
-@jax.jit
+def jitted_afresh(function):
+    """No trace is reused, since a test may have matrices prepared as they are built."""
+    return jax.jit(lambda *arrays: function(*arrays))
+
+
 def every_reference(data, indices, indptr, by_row, by_column):
     """The plain JAX that other platforms run."""
     structure = Structure(indices, indptr, (by_row.shape[-1], by_column.shape[-1]))
@@ -131,8 +137,18 @@ SIZES = pytest.mark.parametrize(("rows", "length"), [(20, 9), (500, 9000)], ids=
 
 
 @SIZES
-@pytest.mark.parametrize("run", [every_kernel, every_reference], ids=["kernels", "plain JAX"])
-def test_traced_entries_outside_the_matrix_are_dropped(rng, rows, length, run):
+@pytest.mark.parametrize("vectors", [2, 17])
+@pytest.mark.parametrize(
+    ("run", "preparation"),
+    [
+        *((every_kernel, kind) for kind in ("plain", "prepared", "deterministic")),
+        (every_reference, "plain"),
+    ],
+    indirect=["preparation"],
+)
+def test_traced_entries_outside_the_matrix_are_dropped(
+    rng, rows, length, vectors, run, preparation
+):
     shape = rows, 37
     indices, indptr = random_structure(rng, rng.integers(1, length, rows + 2), 37)
     row_of, indptr = entry_rows(indptr) - 1, indptr[1:-1]  # Leaves out entries at both ends.
@@ -142,8 +158,9 @@ def test_traced_entries_outside_the_matrix_are_dropped(rng, rows, length, run):
     )
     is_kept = ~is_bad & (row_of >= 0) & (row_of < rows)
     data = np.where(is_kept, rng.integers(1, 4, len(indices)), np.nan).astype(np.float32)
-    by_row, by_column = (random_spikes(rng, (2, size), np.float32) for size in shape)
+    by_row, by_column = (random_spikes(rng, (vectors, size), np.float32) for size in shape)
 
+    run = jitted_afresh(run)
     scattered, gathered, gradient = run(data, stored.astype(np.int32), indptr, by_row, by_column)
     kept = slice(indptr[0], indptr[-1])
     reference = scipy_matrix(np.nan_to_num(data[kept]), indices[kept], indptr - indptr[0], shape)
@@ -153,29 +170,35 @@ def test_traced_entries_outside_the_matrix_are_dropped(rng, rows, length, run):
 
 
 @SIZES
-@pytest.mark.parametrize("batch", [(), (2,)])
-@pytest.mark.parametrize("offsets", [np.int32, np.int64])
-def test_any_traced_indptr_stays_in_bounds(rng, x64, rows, length, batch, offsets):
+@pytest.mark.parametrize(
+    ("batch", "offsets"), [((), np.int32), ((), np.int64), ((2,), np.int64), ((16,), np.int32)]
+)
+def test_any_traced_indptr_stays_in_bounds(rng, x64, preparation, rows, length, batch, offsets):
     entries, limits = rows * length // 2, np.iinfo(offsets)
     # Every entry is at column 0 with weight 1, so stray reads and writes show in the results.
     data, indices = np.ones(entries, np.float32), np.zeros(entries, np.int32)
     by_row, by_column = np.ones((*batch, rows), np.float32), np.ones((*batch, 3), np.float32)
+    run = jitted_afresh(every_kernel)
     for indptr in (
         np.linspace(entries, 0, rows + 1),
         np.arange(rows + 1) % 2 * entries,
         rng.integers(-entries, 2 * entries, rows + 1),
         rng.choice([limits.min, -1, 0, entries, entries + 1, limits.max], rows + 1),
     ):
-        results = every_kernel(data, indices, indptr.astype(offsets), by_row, by_column)
+        results = run(data, indices, indptr.astype(offsets), by_row, by_column)
         scattered, gathered, gradient = map(np.asarray, results)
         assert not scattered[..., 1:].any()
-        for counts, most in (scattered, rows * entries), (gathered, entries), (gradient, 2 * rows):
+        for counts, most in (
+            (scattered, rows * entries),
+            (gathered, entries),
+            (gradient, max(batch, default=1) * rows),
+        ):
             assert ((counts >= 0) & (counts <= most) & (counts % 1 == 0)).all()
 
 
-def test_a_traced_indptr_past_the_entries_is_cut_short():
+def test_a_traced_indptr_past_the_entries_is_cut_short(preparation):
     ones = np.ones(2, np.float32)
-    results = every_kernel(
+    results = jitted_afresh(every_kernel)(
         np.float32([1, 2, 4]), np.array([0, 1, 1]), np.array([0, 1, 10**9]), ones, ones
     )
     for got, expected in zip(results, ([1, 6], [1, 6], [1, 1, 1]), strict=True):
@@ -189,8 +212,10 @@ def test_traced_wide_indices_do_not_wrap(x64, dtype):
     assert_equal(jax.jit(lambda pre: edges(pre).todense())(wide), [[0, 1, 0], [0, 0, 0]])
 
 
-def test_traced_edges_outside_the_matrix_are_dropped():
-    W = jax.jit(edges)(np.array([2, 0, -1, 1, 1]), np.array([0, 1, 0, 3, 2]), np.arange(1.0, 6))
+def test_traced_edges_outside_the_matrix_are_dropped(preparation):
+    W = jitted_afresh(edges)(
+        np.array([2, 0, -1, 1, 1]), np.array([0, 1, 0, 3, 2]), np.arange(1.0, 6)
+    )
     assert_equal(W.todense(), [[0, 2, 0], [0, 0, 5]])
     assert_equal([1, 1] @ W, [0, 2, 5])
     assert_equal(W @ [1, 1, 1], [2, 5])

@@ -27,11 +27,12 @@ def scratch_bytes(function, *args, **options):
 @pytest.mark.parametrize(
     "weights", [abstract((ENTRIES,)), abstract((ENTRIES,), np.int8), abstract(())]
 )
-@pytest.mark.parametrize("batch", [1, 8])
-def test_scratch_is_a_few_values_for_each_source(weights, batch):
+@pytest.mark.parametrize(("batch", "values"), [(1, 8), (8, 9), (64, 65)])
+def test_scratch_is_a_few_values_for_each_source(weights, batch, values):
+    """A batch may be copied once, to lay its vectors side by side."""
     W, s = abstract_matrix(weights), abstract((batch, N))
     for product in (lambda W, s: s @ W), (lambda W, s: s @ W.T):
-        assert scratch_bytes(product, W, s) <= 32 * N
+        assert scratch_bytes(product, W, s) <= 4 * values * N
 
 
 @pytest.mark.parametrize("weights", [abstract((ENTRIES,)), abstract(())])
@@ -41,6 +42,19 @@ def test_gradients_build_nothing_as_large_as_the_entries(weights):
         scratch_bytes(gradients, weights, abstract_matrix(weights), abstract((8, N)))
         < 5 * 4 * 8 * N  # Under five arrays like the batch.
     )
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_prepared_training_step_builds_nothing_as_large_as_the_entries(deterministic):
+    W = jax.eval_shape(lambda W: W.prepare(deterministic), abstract_matrix(abstract((ENTRIES,))))
+    for product in (lambda W, s: s @ W), (lambda W, s: s @ W.T):
+        loss = lambda data, W, s, product=product: jnp.square(product(W.with_data(data), s)).sum()
+        # Exact sums are four words each.
+        arrays = 5 + 4 * deterministic
+        assert (
+            scratch_bytes(jax.grad(loss, (0, 2)), W.data, W, abstract((32, N)))
+            < arrays * 4 * 32 * N
+        )
 
 
 def test_accumulate_uses_a_donated_buffer():

@@ -67,7 +67,7 @@ impl Exact {
 
     /// Adds the exact sums to the result.
     pub fn finish(&self, by_target: &Product<Device>, gpu: &Gpu) -> Result<()> {
-        let threads = self.to.count.min(gpu.multiprocessors() * 2 * THREADS);
+        let threads = self.to.count.min(gpu.multiprocessors() * THREADS);
         gpu.launch(kernel("finish", by_target.types()), Grid::covering(threads, THREADS), self)
     }
 }

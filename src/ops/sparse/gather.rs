@@ -58,6 +58,11 @@ fn gather_kernel(types: [DType; 3], is_exact: usize, is_short: bool) -> Kernel {
     Kernel::new(SOURCE, "gather", &types).with_sizes(&[is_exact, is_short.into()])
 }
 
+/// Only the commonest types have a kernel for short columns.
+fn takes_short_columns([weight, _, sum]: [DType; 3]) -> bool {
+    weight == DType::F32 && sum == DType::F32
+}
+
 fn filter_kernel(spike: DType) -> Kernel {
     Kernel::new(SOURCE, "build_filter", &[spike])
 }
@@ -81,7 +86,7 @@ pub fn launch(
     let threads = THREADS as u32;
     if words > 0 {
         let grid = Grid::covering(vectors * words * 32, THREADS);
-        gpu.launch_with(to.gate.start(), filter_kernel(product.spikes.dtype()), grid, &filter)?;
+        gpu.launch(filter_kernel(product.spikes.dtype()), grid, &filter)?;
     }
 
     // One wave of blocks for a lone vector. A batch takes several, so that the last is full enough.
@@ -92,8 +97,7 @@ pub fn launch(
     // They must tell every column apart, and a bad one too.
     let short = product.short_columns.filter(|short| {
         let bits = if short.high.len() > 0 { 18 } else { 16 };
-        product.data.dtype() == DType::F32
-            && product.sum == DType::F32
+        takes_short_columns(product.types())
             && structure.columns < 1 << bits
             && short.low.pointer().address().is_multiple_of(16)
     });
@@ -109,7 +113,7 @@ pub fn launch(
     };
     let grid =
         Grid { blocks: vectors * blocks_per_vector, threads, shared_bytes: 4 * words.max(1) };
-    let start = if words > 0 { Start::Early } else { to.gate.start() };
+    let start = if words > 0 { Start::Early } else { Start::InOrder };
     gpu.launch_with(
         start,
         gather_kernel(product.types(), to.is_exact(), short.is_some()),
@@ -137,9 +141,12 @@ impl Op for Gather {
 
     fn kernels() -> Vec<Kernel> {
         let filters = [DType::Bool, DType::F32, DType::F64, DType::I32].map(filter_kernel);
-        all_types()
-            .flat_map(|types| {
-                variants(types[2], move |is_exact| gather_kernel(types, is_exact, false))
+        let long = all_types().map(|types| (types, false));
+        let short =
+            all_types().filter(|&types| takes_short_columns(types)).map(|types| (types, true));
+        long.chain(short)
+            .flat_map(|(types, is_short)| {
+                variants(types[2], move |is_exact| gather_kernel(types, is_exact, is_short))
             })
             .chain(filters)
             .collect()

@@ -132,14 +132,14 @@ impl Op for Indexed {
                 if is_choice { Gate { when, busy_from: *busy_from as u32 } } else { Gate::OPEN };
             Destination { gate, ..exact.map_or(Destination::new(sums), |exact| exact.to) }
         };
+        if let Some(product) = by_target.as_ref().filter(|_| *busy_from < NEVER) {
+            let launch = if arguments.is_batched { gather_batch::launch } else { gather::launch };
+            launch(product, scratch, to(When::Busy), gpu)?;
+        }
         if let Some(product) = by_source
             && !(may_tile && scatter_tiles::launch(product, arguments.cuts, to(When::Quiet), gpu)?)
         {
             scatter::launch(product, to(When::Quiet), gpu)?;
-        }
-        if let Some(product) = by_target.as_ref().filter(|_| *busy_from < NEVER) {
-            let launch = if arguments.is_batched { gather_batch::launch } else { gather::launch };
-            launch(product, scratch, to(When::Busy), gpu)?;
         }
         exact.zip(exactly).map_or(Ok(()), |(exact, product)| exact.finish(product, gpu))
     }

@@ -38,7 +38,12 @@ fn kernel(types: [DType; 3], is_exact: usize) -> Kernel {
 pub fn launch(product: &Product<Device>, to: Destination, gpu: &Gpu) -> Result<()> {
     let (events, grid) = events::plan(&product.structure, product.spikes, gpu);
     let parameters = Parameters { events, weights: product.weights(), to };
-    gpu.launch(kernel(product.types(), to.is_exact()), grid, &parameters)
+    gpu.launch_with(
+        to.gate.start_of_scatter(),
+        kernel(product.types(), to.is_exact()),
+        grid,
+        &parameters,
+    )
 }
 
 impl Op for Scatter {

@@ -51,5 +51,11 @@ pub fn launch(
         return Ok(false);
     };
     let kernel = kernel(product.types(), indices.dtype(), to.is_exact());
-    gpu.launch(kernel, grid, &Parameters { tiling, weights: product.weights(), to }).map(|()| true)
+    gpu.launch_with(
+        to.gate.start_of_scatter(),
+        kernel,
+        grid,
+        &Parameters { tiling, weights: product.weights(), to },
+    )
+    .map(|()| true)
 }

@@ -62,7 +62,7 @@ pub fn launch(
         width: width as u32,
     };
     let grid = Grid::covering(threads.min(gpu.multiprocessors() * 4 * THREADS), THREADS);
-    gpu.launch_with(gate.start(), kernel(name, sum), grid, &parameters).map(|()| width)
+    gpu.launch(kernel(name, sum), grid, &parameters).map(|()| width)
 }
 
 /// Fills `turned`, which is `[slabs, size]`, from vectors of `size`. Missing vectors are silent.
