@@ -71,9 +71,9 @@ def _cases(
 
 CASES = [
     *_cases("gpu", "s @ W", Spec(1_000_000, 100), 0.001, 0.01, steps=500),
-    *_cases("gpu", "s @ W", Spec(100_000, 1000), 0.01, 0.1, steps=500),
+    *_cases("gpu", "s @ W", Spec(100_000, 1000), 0.01, 0.1, steps=1000),
     *_cases("gpu", "W @ s", Spec(100_000, 1000), 0.01, 0.1, steps=200),
-    *_cases("gpu", "s @ W", Spec(100_000, 1000), 0.01, 0.1, steps=20, batch=64),
+    *_cases("gpu", "s @ W", Spec(100_000, 1000), 0.01, 0.1, steps=40, batch=64),
     *_cases("gpu", "s @ W", Spec(4096, 400), 0.01, 0.1, steps=1000, batch=128),
     *_cases("gpu", "W @ s", Spec(4096, 400), 0.01, 0.1, steps=500, batch=128),
     *_cases("gpu", "s @ W", Spec(100_000, 100, "half in one row"), 0.01, steps=200),

@@ -82,6 +82,7 @@ def preparation(request, monkeypatch):
         yield
         return
     monkeypatch.setattr("jax_ops._sparse.plan._TILES_FROM_ENTRIES", 0)
+    monkeypatch.setattr("jax_ops._sparse.plan._LEAST_TILE_ENTRIES", 1)
     monkeypatch.setattr("jax_ops._sparse.plan._CHOICE_FROM_ENTRIES", 0)
     with prepared_matrices(request.param == "deterministic"):
         yield

@@ -96,7 +96,7 @@ INDEXED = {
 )
 def test_the_indexed_handler_checks_its_own_arguments(change, busy_from, message):
     scratch = 3 * [jax.ShapeDtypeStruct((0,), np.float32)]
-    options = {"sources": 2, "busy_from": busy_from, "is_batched": 0, "may_tile": 0}
+    options = {"sources": 2, "busy_from": busy_from, "is_batched": 0, "tiles_from": 0}
     inputs = list((INDEXED | change).values())
     with pytest.raises(HANDLER_ERROR, match=message):
         call_in_place("csr_indexed", inputs, GOOD["sums"], scratch, **options).block_until_ready()

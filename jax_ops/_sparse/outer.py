@@ -22,6 +22,8 @@ from jax_ops._sparse.structure import coordinates
 
 # Fewer vectors are added one by one. On a GPU, that is in no fixed order.
 _BATCH_FROM = {"cpu": 16, "cuda": 4}
+# The same goes for fewer entries, since a GPU thread takes its own through the whole batch.
+_LEAST_ENTRIES = 1 << 15
 # Also in src/ops/sparse/outer_batch.rs.
 _CPU_LANES = 32
 
@@ -58,7 +60,11 @@ def _native(
     if 0 in (vectors, entries, rows, columns):
         return jnp.zeros(entries, dtype)
     needs_order = index.deterministic and platform == "cuda"
-    is_batched = vectors >= (2 if needs_order else _BATCH_FROM[platform])
+    tiles_from = 0 if needs_order else plan.tiles_from(vectors, entries, index.cuts)
+    is_batched = vectors >= _BATCH_FROM[platform]
+    if platform == "cuda":
+        fills_gpu = entries >= _LEAST_ENTRIES or (events_are_rows and tiles_from > 0)
+        is_batched = vectors > 1 if needs_order else is_batched and fills_gpu
     if platform == "cpu" or not is_batched:
         left, right = unpacked(left, rows), unpacked(right, columns)
     inputs = [structure.indices, structure.indptr, *unfused(platform, left, right)]
@@ -77,7 +83,7 @@ def _native(
         [jax.ShapeDtypeStruct((entries,), dtype), scratch],
         columns=columns,
         events_are_rows=events_are_rows,
-        may_tile=not needs_order and plan.may_tile(vectors, entries, index.cuts),
+        tiles_from=tiles_from,
     )[0]
 
 

@@ -27,6 +27,8 @@ _BATCH_FROM = {"cpu": 3, "cuda": 16}
 _DENSE_BATCH_FROM = {"cpu": 3, "cuda": 4}
 # Below this many entries over a whole batch, atomics on the result are as quick as tiles.
 _TILES_FROM_ENTRIES = 1 << 22
+# Fewer in one tile do not repay starting a block for it.
+_LEAST_TILE_ENTRIES = 1 << 16
 # Without cuts nothing is known of the rows, and a long one would hold up a smaller batch.
 _UNCUT_TILES_FROM_VECTORS = 16
 
@@ -37,10 +39,11 @@ _MOST_FILTER_WORDS = 8192
 _FINDING_WORDS = 128 * 2
 
 
-def may_tile(vectors: int, entries: int, cuts: jax.Array | None) -> bool:
-    """Whether a GPU should work in shared memory, if the handler finds tiles that fit."""
+def tiles_from(vectors: int, entries: int, cuts: jax.Array | None) -> int:
+    """The entries that a tile in a GPU's shared memory must have, or 0 for no tiles."""
     is_even = cuts is not None or vectors >= _UNCUT_TILES_FROM_VECTORS
-    return is_even and vectors * entries >= _TILES_FROM_ENTRIES
+    repays = vectors * entries >= _TILES_FROM_ENTRIES and entries >= _LEAST_TILE_ENTRIES
+    return _LEAST_TILE_ENTRIES if is_even and repays else 0
 
 
 @dataclass(frozen=True)
@@ -74,9 +77,9 @@ class Plan:
         return self.platform == "cuda" and not self.is_graded and self.dtype != np.float64
 
     @property
-    def may_tile(self) -> bool:
+    def tiles_from(self) -> int:
         cuts = self.index.cuts if self.scatter else self.index.view_cuts
-        return self.platform == "cuda" and may_tile(self.vectors, self.entries, cuts)
+        return tiles_from(self.vectors, self.entries, cuts) if self.platform == "cuda" else 0
 
     @property
     def busy_from(self) -> int:
@@ -86,7 +89,7 @@ class Plan:
             return plain
         is_large = self.entries > _CACHED_ENTRIES[self.platform]
         if self.platform == "cuda":
-            if self.scatter and is_large and self.may_tile:
+            if self.scatter and is_large and self.tiles_from:
                 return NEVER
             if self.is_dense:
                 return ALWAYS
@@ -106,7 +109,7 @@ class Plan:
         if self.is_exact or self.busy_from != (NEVER if self.scatter else ALWAYS):
             return False
         if self.scatter:
-            return not self.may_tile
+            return not self.tiles_from
         return not self.is_batched and (self.platform == "cpu" or self.index.short_indices is None)
 
     @property

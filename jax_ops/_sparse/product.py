@@ -98,7 +98,7 @@ def _native(
         sources=sources,
         busy_from=plan.busy_from,
         is_batched=plan.is_batched,
-        may_tile=plan.may_tile,
+        tiles_from=plan.tiles_from,
     )
 
 

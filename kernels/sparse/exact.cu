@@ -1,4 +1,5 @@
 // What comes before and after a product with exact sums. See `Adder` in sums.cuh.
+#include "overlap.cuh"
 #include "sparse/csr.cuh"
 #include "sparse/sums.cuh"
 
@@ -89,6 +90,7 @@ template <class Weight, class Sum>
 __global__ void __launch_bounds__(kThreads, 1) finish(const Exact<Weight> p) {
   const Adder<Sum, true> digits(p.to);
   const Adder<Sum, false> sums(p.to);
+  wait_for_earlier_kernel();
   const u32 lane = threadIdx.x % kWarp;
   const i64 threads = i64(gridDim.x) * kThreads;
   for (i64 first = i64(blockIdx.x) * kThreads + threadIdx.x; first - lane < p.to.count;
@@ -96,10 +98,12 @@ __global__ void __launch_bounds__(kThreads, 1) finish(const Exact<Weight> p) {
     u64 high[kDepth], low[kDepth];
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
-      const i64 target = first + k * threads;
-      high[k] = read_if(target < p.to.count, digits.high + target);
-      low[k] = read_if(target < p.to.count, digits.low + target);
+      high[k] =
+          read_written_if(first + k * threads < p.to.count, digits.high + first + k * threads);
     }
+#pragma unroll
+    for (int k = 0; k < kDepth; ++k)
+      low[k] = read_written_if(high[k] % 2, digits.low + first + k * threads);
     u32 inexact = 0;
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {

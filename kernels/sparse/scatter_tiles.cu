@@ -89,11 +89,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Tile tile(p.tiling);
   const i64 sampled = p.weights.shared ? 0 : csr.entries * (threadIdx.x % kWarp) / kWarp;
   const Weight sample = read_if(true, p.weights.data + sampled);
-  // Its own spikes are then on their way while it waits for those of the gate.
-  if (p.to.gate.when != When::kAlways) {
-    p.tiling.spikes.template prefetch<Sum>(tile.vector,
-                                           16 * (tile.part + p.tiling.parts * threadIdx.x));
-  }
+  // Its spikes are then on their way while it passes the gate and clears the tile.
+  p.tiling.spikes.template prefetch<Sum>(tile.vector,
+                                         16 * (tile.part + p.tiling.parts * threadIdx.x));
   if (!p.to.gate.template is_open<Sum>(p.tiling.spikes)) return;
   const u32 width = p.tiling.padded_width();
   for (u32 i = threadIdx.x; i < width / 4 * TileSums<Sum>::kWords; i += kThreads)

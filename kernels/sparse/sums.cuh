@@ -72,43 +72,42 @@ struct Adder {
 };
 
 // Adds terms as integers, which gives the same bits in any order. A sum is two 64-bit digits that
-// never carry, since each keeps enough bits free for all of a target's terms. A term that the
-// digits cannot hold exactly sets the last bit of the low one, and `finish` then sums that target
-// in order.
+// never carry, since each keeps enough bits free for all of a target's terms. A digit's last bit is
+// a flag: in the high one, that the low one is in use; in the low one, that a term could not be
+// held exactly, so that `finish` must sum that target again, in order.
 template <class Sum>
 struct Adder<Sum, true> {
   u64 *high, *low;
   Sum scale, quantum;  // between a term and the high digit
-  Sum half_unit;       // what the low digit counts, in quanta
-  Sum base;            // of a digit
+  Sum base, unit;      // between the digits
 
   __device__ explicit Adder(const Destination& to) : high(to.digits), low(to.digits + to.count) {
     const Finding found = Finding::merged(to.findings, to.surveyors);
-    const i32 free_bits = 32 - __clz(found.degree), most = kSame<Sum, f64> ? 1022 : 126;
+    const i32 free_bits = max(32 - __clz(found.degree), 8), most = kSame<Sum, f64> ? 1022 : 126;
     // Kernels add partial sums too, and the survey saw only a sample of the weights.
     const i32 top = found.exponent + min(free_bits, 12) + 3;
-    const i32 exponent = min(max(63 - free_bits - top, -most), most);
+    const i32 exponent = min(max(62 - free_bits - top, -most), most);
     scale = power_of_two<Sum>(exponent), quantum = power_of_two<Sum>(-exponent);
-    base = power_of_two<Sum>(63 - free_bits), half_unit = power_of_two<Sum>(free_bits - 64);
+    base = power_of_two<Sum>(62 - free_bits), unit = power_of_two<Sum>(free_bits - 62);
   }
 
   __device__ void add(i64 target, Sum term) const {
     const Sum whole = rint(term * scale), rest = fma(-whole, quantum, term);
-    if (abs(whole) < base) {
-      atomicAdd(high + target, u64(i64(whole)));
-      if (rest == 0) return;
-      const f64 fine = f64(rest) * scale * base;
-      if (fine != 0 && fine == rint(fine) && 2 * abs(fine) <= base) {
-        atomicAdd(low + target, 2 * u64(i64(fine)));
-        return;
-      }
+    const bool fits = abs(whole) < base;
+    if (fits) atomicAdd(high + target, 2 * u64(i64(whole)));
+    if (fits && rest == 0) return;
+    atomicOr(high + target, 1ull);
+    const f64 fine = f64(rest) * scale * base;
+    if (fits && fine != 0 && fine == rint(fine) && abs(fine) < base) {
+      atomicAdd(low + target, 2 * u64(i64(fine)));
+    } else {
+      atomicOr(low + target, 1ull);
     }
-    atomicOr(low + target, 1ull);
   }
 
   __device__ Sum total(i64 upper, i64 lower) const {
-    if (lower == 0) return Sum(upper) * quantum;
-    return (f64(upper) + f64(lower) * half_unit) * quantum;
+    if (lower == 0) return Sum(upper >> 1) * quantum;
+    return (f64(upper >> 1) + f64(lower >> 1) * unit) * quantum;
   }
 };
 

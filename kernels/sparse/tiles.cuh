@@ -165,6 +165,8 @@ template <class Sum, class Column, class Visitor>
 __device__ void visit_tile(const Tiling<Column>& p, const Tile& tile, Visitor& visitor) {
   __shared__ u32 rows[kThreads], spike_counts[kWarps], lengths[kWarps];
   __shared__ Run<Sum> runs[kThreads];
+  // Rows overlap only if indptr falls, which must not multiply the work.
+  u32 unvisited = pieces(p.csr.entries, 4) * 4;
   const u32 apart = 16 * p.parts * kThreads;
   for (u32 round = 16 * tile.part; round < p.csr.rows; round += kUnits * apart) {
     const u32 first = round + 16 * p.parts * threadIdx.x;
@@ -198,7 +200,10 @@ __device__ void visit_tile(const Tiling<Column>& p, const Tile& tile, Visitor& v
       runs[threadIdx.x] = {start - offset, end - offset, offset, spike};
       __syncthreads();
       visitor.begin(length, runs[threadIdx.x % kWarp].spike);
-      visit_runs(p, tile, runs, count, min(length, 1u << 31), visitor);
+      const u32 padding = 8 * count;
+      length = min(length, unvisited + padding);
+      unvisited -= max(length, padding) - padding;
+      visit_runs(p, tile, runs, count, length, visitor);
     }
   }
 }

@@ -4,7 +4,7 @@ use super::csr::DeviceCsr;
 use super::destination::Destination;
 use super::product::{DeviceWeights, Product, all_types};
 use super::spikes::DeviceSpikes;
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use crate::cuda::{Gpu, Grid, Kernel, Start, source};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::xla::{Device, Output};
@@ -68,6 +68,11 @@ impl Exact {
     /// Adds the exact sums to the result.
     pub fn finish(&self, by_target: &Product<Device>, gpu: &Gpu) -> Result<()> {
         let threads = self.to.count.min(gpu.multiprocessors() * THREADS);
-        gpu.launch(kernel("finish", by_target.types()), Grid::covering(threads, THREADS), self)
+        gpu.launch_with(
+            Start::Early,
+            kernel("finish", by_target.types()),
+            Grid::covering(threads, THREADS),
+            self,
+        )
     }
 }

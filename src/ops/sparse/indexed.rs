@@ -118,7 +118,7 @@ impl Op for Indexed {
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let may_tile = call.flag("may_tile")?;
+        let tiles_from = call.size("tiles_from", 0..=MAX_AXIS)?;
         let arguments = Arguments::new(call)?;
         let Arguments { by_source, by_target, busy_from, sums, scratch, findings, digits, .. } =
             &arguments;
@@ -137,7 +137,7 @@ impl Op for Indexed {
             launch(product, scratch, to(When::Busy), gpu)?;
         }
         if let Some(product) = by_source
-            && !(may_tile && scatter_tiles::launch(product, arguments.cuts, to(When::Quiet), gpu)?)
+            && !scatter_tiles::launch(product, arguments.cuts, tiles_from, to(When::Quiet), gpu)?
         {
             scatter::launch(product, to(When::Quiet), gpu)?;
         }

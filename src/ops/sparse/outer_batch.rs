@@ -2,7 +2,7 @@
 //!
 //! One side holds the spikes, and the cost falls with their activity. On a GPU either side may be
 //! bits, and the scratch has one bit for each spike; on CPU it holds both sides in slabs. Sums are in
-//! a fixed order, unless a GPU `may_tile`.
+//! a fixed order, unless a GPU takes tiles.
 
 use std::{array, hint::black_box, iter};
 
@@ -97,15 +97,15 @@ impl Op for OuterBatch {
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let (events_are_rows, may_tile) = (call.flag("events_are_rows")?, call.flag("may_tile")?);
+        let events_are_rows = call.flag("events_are_rows")?;
+        let tiles_from = call.size("tiles_from", 0..=MAX_AXIS)?;
         let Arguments { sides: Sides { structure, left, right }, tiled, sums, scratch } =
             Arguments::new(call)?;
         gpu.clear(&sums)?;
-        if may_tile
-            && events_are_rows
+        if events_are_rows
             && sums.dtype() == DType::F32
             && let Some((tiling, grid)) =
-                tiles::plan(&structure, left, tiled, size_of::<f32>(), gpu)?
+                tiles::plan(&structure, left, tiled, size_of::<f32>(), tiles_from, gpu)?
         {
             let parameters =
                 TileParameters { tiling, right: right.on_device(), to: Destination::new(&sums) };

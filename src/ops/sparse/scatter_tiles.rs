@@ -36,6 +36,7 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
 pub fn launch(
     product: &Product<Device>,
     cuts: Input<Device>,
+    least_entries: usize,
     to: Destination,
     gpu: &Gpu,
 ) -> Result<bool> {
@@ -45,8 +46,14 @@ pub fn launch(
     }
     let indices = product.short_columns.map_or(product.structure.indices, |short| short.low);
     let bytes = if product.sum == DType::I32 { 4 } else { 8 };
-    let Some((tiling, grid)) =
-        tiles::plan(&product.structure, product.spikes, [indices, cuts], bytes, gpu)?
+    let Some((tiling, grid)) = tiles::plan(
+        &product.structure,
+        product.spikes,
+        [indices, cuts],
+        bytes,
+        least_entries,
+        gpu,
+    )?
     else {
         return Ok(false);
     };

@@ -11,7 +11,7 @@ const THREADS: usize = 1024;
 /// The kernel's lists, and what the driver keeps for a block.
 const OTHER_SHARED_BYTES: usize = 24 * THREADS;
 /// Wider tiles take too much from the first cache, which holds the reads that are under way.
-const MOST_TILE_BYTES: usize = 132 << 10;
+const MOST_TILE_BYTES: usize = 176 << 10;
 
 /// A run of a row in a tile must have this many entries on average.
 const LEAST_RUN: usize = 12;
@@ -19,7 +19,7 @@ const LEAST_RUN: usize = 12;
 // What a block spends, in the time of one entry, where one source in `ASSUMED_SILENCE` spikes.
 const ASSUMED_SILENCE: usize = 20;
 const BLOCK_COST: usize = 6000;
-const RUN_COST: usize = 16;
+const RUN_COST: usize = 40;
 const TARGET_COST: usize = 1;
 
 /// `Tiling` in the header.
@@ -50,6 +50,7 @@ fn choose(
     structure: &Structure<Device>,
     pieces: usize,
     most_width: usize,
+    least_entries: usize,
     slots: usize,
 ) -> Option<Shape> {
     let Structure { vectors, rows, columns, entries, .. } = *structure;
@@ -64,7 +65,11 @@ fn choose(
     });
     let run = |shape: &Shape| entries * shape.width / (rows * columns);
     shapes
-        .filter(|shape| run(shape) >= LEAST_RUN && vectors * shape.tiles <= i32::MAX as usize)
+        .filter(|shape| {
+            run(shape) >= LEAST_RUN
+                && rows * run(shape) >= least_entries
+                && vectors * shape.tiles <= i32::MAX as usize
+        })
         .min_by_key(|shape| {
             let sources = rows.div_ceil(shape.parts) * (run(shape) + RUN_COST) / ASSUMED_SILENCE;
             let waves = (vectors * shape.tiles * shape.parts).div_ceil(slots);
@@ -77,7 +82,8 @@ pub fn is_aligned(array: &Input<Device>) -> bool {
     array.pointer().address().is_multiple_of(16)
 }
 
-/// For tiles with `column_bytes` for each column. `None` if they do not suit this matrix.
+/// For tiles with `column_bytes` for each column, and `least_entries` or more on average. `None` if
+/// there are no such tiles, or if `least_entries` is 0.
 ///
 /// `indices` are the columns, or their low 16 bits. The columns are in pieces, whose width is a power
 /// of two. For each piece but the first, `cuts` holds where each row reaches it.
@@ -86,6 +92,7 @@ pub fn plan(
     spikes: Spikes<Device>,
     [indices, cuts]: [Input<Device>; 2],
     column_bytes: usize,
+    least_entries: usize,
     gpu: &Gpu,
 ) -> Result<Option<(Tiling, Grid)>> {
     let Structure { vectors, rows, columns, entries, .. } = *structure;
@@ -96,12 +103,12 @@ pub fn plan(
     cuts.expect_len((pieces - 1) * rows)?;
     let covered = columns.div_ceil(columns.div_ceil(pieces).next_power_of_two());
     ensure!(covered == pieces, "{columns} columns cannot be in {pieces} pieces");
-    if !(is_aligned(&indices) && (4..=i32::MAX as usize).contains(&entries)) {
+    if !(least_entries > 0 && is_aligned(&indices) && (4..=i32::MAX as usize).contains(&entries)) {
         return Ok(None);
     }
     let room = gpu.most_shared_bytes().saturating_sub(OTHER_SHARED_BYTES).min(MOST_TILE_BYTES);
     let most_width = (room / column_bytes).saturating_sub(64);
-    Ok(choose(structure, pieces, most_width, gpu.multiprocessors()).map(|shape| {
+    Ok(choose(structure, pieces, most_width, least_entries, gpu.multiprocessors()).map(|shape| {
         let tiling = Tiling {
             csr: structure.on_device(),
             spikes: spikes.on_device(),
