@@ -18,7 +18,7 @@ from benchmarks.matrices import FLY_SPEC, Spec
 from benchmarks.products import TOLERANCE, describe, ends, random_spikes
 from benchmarks.routes import Route, training_routes
 
-# The weight gradient is checked in this many rows.
+# The weight gradient is checked in this many of the most active rows.
 CHECKED_ROWS = 4
 
 
@@ -37,17 +37,20 @@ def _run(route: Route, unroll: int, W: Any, spikes: jax.Array) -> Any:
 def trial(spec: Spec, active: float, steps: int, batch: int, unroll: int) -> Trial:
     matrix, spikes = matrices.build(spec), random_spikes(spec, active, steps, batch)
     W = matrix.scipy
-    y = ends(spikes.sum(axis=0)) @ W
-    first = W[:CHECKED_ROWS].tocoo()
-    together = [(spikes & spikes[..., row, None]).sum(axis=(0, 1)) for row in range(CHECKED_ROWS)]
-    d_weights = (np.asarray(together, np.float64) @ W)[first.row, first.col]
+    counts = np.asarray(spikes.sum(axis=0))
+    y = ends(counts) @ W
+    rows = np.argsort(counts.sum(axis=0) * (np.diff(W.indptr) > 0))[-CHECKED_ROWS:]
+    chosen = W[rows].tocoo()
+    entries = np.concatenate([np.arange(W.indptr[row], W.indptr[row + 1]) for row in rows])
+    together = [(spikes & spikes[..., row, None]).sum(axis=(0, 1)) for row in rows]
+    d_weights = (np.asarray(together, np.float64) @ W)[chosen.row, chosen.col]
 
     def check(totals: Any) -> None:
         got_y, got_weights, got_spikes = totals
         check_close(ends(got_y), y, TOLERANCE)
         check_close(ends(got_spikes), y @ W.T, TOLERANCE)
         is_dense = got_weights.ndim == 2
-        own = got_weights[first.row, first.col] if is_dense else got_weights[: first.nnz]
+        own = got_weights[rows[chosen.row], chosen.col] if is_dense else got_weights[entries]
         check_close(own, d_weights, TOLERANCE)
 
     def prepare(route: Route) -> Callable[[], Any]:
