@@ -83,7 +83,7 @@ def preparation(request, monkeypatch):
         return
     monkeypatch.setattr("jax_ops._sparse.plan._TILES_FROM_ENTRIES", 0)
     monkeypatch.setattr("jax_ops._sparse.plan._LEAST_TILE_ENTRIES", 1)
-    monkeypatch.setattr("jax_ops._sparse.plan._CHOICE_FROM_ENTRIES", 0)
+    monkeypatch.setattr("jax_ops._sparse.plan._CHOICE_FROM_ENTRIES", {"gather": 0, "scatter": 0})
     with prepared_matrices(request.param == "deterministic"):
         yield
 

@@ -18,9 +18,9 @@ _BUSY_FROM = {"cpu": (300, 80), "cuda": (150, 45)}
 _SLAB_BUSY_FROM = {"cpu": (35, 15), "cuda": (30, 30)}
 _BITS_BUSY_FROM = 10, 5
 # The same where it is the gathering that goes through the view. A GPU does that only with bits.
-_VIEW_BUSY_FROM = {"cpu": (200, 400), "cuda": (65, 65)}
+_VIEW_BUSY_FROM = {"cpu": (200, 400), "cuda": (75, 75)}
 # Below this many entries over a whole batch, a GPU loses more by launching both than it can save.
-_CHOICE_FROM_ENTRIES = 1 << 22
+_CHOICE_FROM_ENTRIES = {"gather": 1 << 22, "scatter": 1 << 26}
 # Vectors from which gathering takes a whole batch at once. A GPU's filter skips most weights of a
 # single vector, unless that is dense.
 _BATCH_FROM = {"cpu": 3, "cuda": 16}
@@ -93,8 +93,8 @@ class Plan:
                 return NEVER
             if self.is_dense:
                 return ALWAYS
-            is_small = self.vectors * self.entries < _CHOICE_FROM_ENTRIES
-            if is_small or (self.scatter and not self.has_bits):
+            least = _CHOICE_FROM_ENTRIES["scatter" if self.scatter else "gather"]
+            if self.vectors * self.entries < least or (self.scatter and not self.has_bits):
                 return plain
         if not self.is_batched:
             return _BUSY_FROM[self.platform][is_large]

@@ -2,7 +2,7 @@
 //!
 //! A zero on one side adds nothing, even against a NaN on the other.
 
-use std::iter;
+use std::{array, iter};
 
 use super::csr::{Csr, Structure, column};
 use super::events::{self, Events};
@@ -14,8 +14,11 @@ use crate::error::Result;
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
 
 /// Entries, over the whole batch, that make a CPU task worth handing to another thread.
-const TASK_ENTRIES: usize = 1 << 18;
+const TASK_ENTRIES: usize = 1 << 19;
 const LEAST_TASK_WIDTH: usize = 1 << 12;
+
+/// Entries that the CPU adds to at a time.
+const LANES: usize = 4;
 
 pub const SUMS: [DType; 2] = [DType::F32, DType::F64];
 
@@ -146,13 +149,27 @@ impl CpuOuter for ByEvents {
                 csr.for_each_event(left, first..first + sums.len(), |spike, entries| {
                     let left = spike.scale(A::from(1));
                     let sums = &mut sums[entries.start - first..entries.end - first];
-                    for (sum, &target) in iter::zip(sums, &csr.indices[entries]) {
-                        let right = right.get(column(target)).copied().unwrap_or_default();
-                        *sum = sum.plus(right.scale_or_zero(left));
-                    }
+                    add_run(left, right, &csr.indices[entries], sums);
                 });
             }
         });
         Ok(())
+    }
+}
+
+#[inline]
+fn add_run<R: Spike<A>, A: Sum>(left: A, right: &[R], targets: &[i32], sums: &mut [A]) {
+    let right_of = |target| right.get(column(target)).copied().unwrap_or_default();
+    // Only a NaN or an infinity makes anything of a zero.
+    let is_plain = R::DTYPE != DType::Bool && !left.times(A::default()).is_nan();
+    let whole = if is_plain { targets.len() / LANES * LANES } else { 0 };
+    for (sums, targets) in
+        iter::zip(sums.as_chunks_mut::<LANES>().0, targets[..whole].as_chunks::<LANES>().0)
+    {
+        let values = targets.map(right_of);
+        *sums = array::from_fn(|k| sums[k].plus(values[k].scale(left)));
+    }
+    for (sum, &target) in iter::zip(&mut sums[whole..], &targets[whole..]) {
+        *sum = sum.plus(right_of(target).scale_or_zero(left));
     }
 }
