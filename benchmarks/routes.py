@@ -14,6 +14,8 @@ import jax_ops as jo
 from benchmarks.harness import OURS
 
 MOST_DENSE_ELEMENTS = {"cpu": 100_000_000, "gpu": 1_100_000_000}
+# With a million, it was not ready after five minutes.
+MOST_TCSR_ROWS = 500_000
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,7 @@ def _usable(routes: list[Route], shape: tuple[int, int]) -> list[Route]:
         "brainevent": not find_spec("brainevent"),
         "dense": shape[0] * shape[1] > MOST_DENSE_ELEMENTS[jax.default_backend()],
     }
+    routes = [route for route in routes if route.name != "TCSR" or shape[0] <= MOST_TCSR_ROWS]
     return [route for route in routes if not missing.get(route.library)]
 
 

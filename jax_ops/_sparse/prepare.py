@@ -1,4 +1,4 @@
-"""Builds an `Index`. Concrete structure is sorted on the host, in linear time."""
+"""Builds an `Index`. Concrete structure is sorted on the host, and traced structure by XLA."""
 
 from functools import partial
 from typing import Any
@@ -72,13 +72,9 @@ def _sort_on_host(
         stored = (np.asarray(array, np.int32) for array in (indices, indptr))
         by_row, order = scipy.sparse.csr_array((entries, *stored), shape=shape), None
         if not by_row.has_sorted_indices:
-            # Two counting sorts are stable, but take memory for each column.
-            if shape[1] <= len(entries):
-                moved = by_row.tocsc().tocsr().data
-            else:
-                moved = np.lexsort((by_row.indices, by_row.tocoo().row))
-            by_row = scipy.sparse.csr_array((entries, by_row.indices[moved], by_row.indptr), shape)
-            order, indices = beside_indices(moved), beside_indices(by_row.indices)
+            by_row = by_row.sorted_indices()
+            order = beside_indices(_with_ties_in_order(by_row.data, by_row.indices))
+            indices, by_row.data = beside_indices(by_row.indices), entries
         if not view:
             return order, indices, None
         by_column = by_row.tocsc()
@@ -88,6 +84,15 @@ def _sort_on_host(
             indices,
             (beside_indices(rows), beside_indices(starts), beside_indices(positions)),
         )
+
+
+def _with_ties_in_order(order: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """SciPy's sort is not stable. A tie across two rows is in order already, and stays so."""
+    repeats = np.concatenate([[False], columns[1:] == columns[:-1]])
+    is_tied = repeats | np.roll(repeats, -1)
+    ties = np.cumsum(~repeats[is_tied], dtype=np.int64)
+    order[is_tied] = np.sort(ties << 32 | order[is_tied]) & MAX_AXIS
+    return order
 
 
 @partial(jax.jit, static_argnums=(2, 3))
@@ -153,5 +158,5 @@ def _first_at_least(indices: jax.Array, indptr: jax.Array, columns: jax.Array) -
         is_before = (low < high) & (indices.view(np.uint32)[middle] < columns[:, None])
         return jnp.where(is_before, middle + 1, low), jnp.where(is_before, high, middle)
 
-    bounds = zeros + offsets[:-1], zeros + offsets[1:]
+    bounds = zeros + offsets[None, :-1], zeros + offsets[None, 1:]
     return lax.while_loop(lambda bounds: jnp.any(bounds[0] < bounds[1]), halve, bounds)[0]

@@ -42,7 +42,8 @@ def test_rows_are_sorted_and_duplicates_keep_their_order(rng, columns):
     W = random_matrix(rng, rng.integers(0, 900, 40), columns)
     W = W.with_data(np.arange(W.nnz, dtype=np.float32))
     order = np.lexsort((W.indices, entry_rows(W.indptr)))
-    prepared, traced = W.prepare(), jax.jit(jo.CSR.prepare)(W)
+    with jax.numpy_rank_promotion("raise"):
+        prepared, traced = W.prepare(), jax.jit(jo.CSR.prepare)(W)
     assert_equal(prepared.data, order)
     assert_equal(prepared.indices, np.asarray(W.indices)[order])
     assert_equal(prepared.indptr, W.indptr)

@@ -1,5 +1,7 @@
 """How accurate sums are, and that they repeat. On a GPU, several kernels add in fixed point."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -133,19 +135,21 @@ def test_deterministic_results_and_gradients_repeat(x64, vectors, dtype, shared)
     assert distinct_results(W, *spikes) > 1, "this problem would not show a difference"
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_cpu_results_do_not_depend_on_the_number_of_threads(python):
     code = """
-        import hashlib, os, jax, numpy as np
+        import hashlib, os, subprocess, jax, numpy as np
         from tests.sparse.test_sums import everything, uneven_problem
         digest = hashlib.sha256()
         for vectors, rate in (1, 0.02), (1, 0.6), (6, 0.3), (40, 0.01), (40, 0.6):
             W, *spikes = uneven_problem(vectors, rate)
             for x in jax.tree.leaves(jax.jit(everything)(W.prepare(), *spikes)):
                 digest.update(np.asarray(x).tobytes())
-        print(digest.hexdigest(), len(os.listdir("/proc/self/task")))
+        names = subprocess.getoutput(f"cat /proc/{os.getpid()}/task/*/comm")
+        print(digest.hexdigest(), names.count("XLAEigen"))
     """
     options = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     runs = [python(code=code, PJRT_NPROC=count, **options) for count in ("1", "7")]
     (first, few), (second, many) = (run.stdout.split() for run in runs)
-    assert int(few) < int(many)
+    assert (few, many) == ("1", "7")
     assert first == second
