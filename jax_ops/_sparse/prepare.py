@@ -78,12 +78,10 @@ def _sort_on_host(
         if not view:
             return order, indices, None
         by_column = by_row.tocsc()
-        rows, starts, positions = by_column.indices, by_column.indptr, by_column.data
-        return (
-            order,
-            indices,
-            (beside_indices(rows), beside_indices(starts), beside_indices(positions)),
+        rows, starts, positions = map(
+            beside_indices, (by_column.indices, by_column.indptr, by_column.data)
         )
+        return order, indices, (rows, starts, positions)
 
 
 def _with_ties_in_order(order: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -118,9 +116,8 @@ def _shorten(indices: jax.Array, columns: int) -> tuple[jax.Array, jax.Array | N
     kept = jnp.minimum(indices.view(np.uint32), columns)
     if not 1 << 16 <= columns < 1 << 18:
         return kept.astype(np.uint16), None
-    high = (kept[: len(kept) // 8 * 8] >> 16).reshape(-1, 8) << np.arange(
-        0, 16, 2, dtype=np.uint32
-    )[None]
+    shifts = np.arange(0, 16, 2, dtype=np.uint32)[None]
+    high = (kept[: len(kept) // 8 * 8] >> 16).reshape(-1, 8) << shifts
     return kept.astype(np.uint16), high.sum(axis=1).astype(np.uint16)
 
 
@@ -129,11 +126,8 @@ def _cuts(indices: jax.Array, indptr: jax.Array, shape: Shape) -> jax.Array | No
     rows, columns = shape
     most = len(indices) // (_ENTRIES_PER_CUT * rows)
     # Even a narrow matrix gets a cut, since having cuts is what marks it as fit for tiles.
-    widths = (
-        (1 << max(columns - 1, 1).bit_length() - 1,)
-        if columns <= _PIECE_WIDTHS[0]
-        else _PIECE_WIDTHS
-    )
+    below = 1 << (max(columns - 1, 1).bit_length() - 1)
+    widths = (below,) if columns <= _PIECE_WIDTHS[0] else _PIECE_WIDTHS
     width = next((width for width in widths if 0 < (columns - 1) // width <= most), None)
     if width is None:
         return None
