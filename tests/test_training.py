@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jax_ops as jo
 from examples import train_snn
@@ -71,18 +70,20 @@ def test_inside_an_equinox_module(problem, tmp_path):
     assert_close(loaded(s), s @ W.with_data(expected).to_scipy_sparse())
 
 
-class NnxSynapses(nnx.Module):
-    """The weights are a parameter. The structure is state that no optimizer sees."""
-
-    def __init__(self, W):
-        self.weights = nnx.Param(W.data)
-        self.structure = nnx.Variable(W.with_data(1.0))
-
-    def __call__(self, s):
-        return s @ self.structure.get_value().with_data(self.weights[...])
-
-
 def test_inside_a_flax_nnx_module(problem):
+    # Flax uses JAX's private modules, so it may not import beside the newest jax.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class NnxSynapses(nnx.Module):
+        """The weights are a parameter. The structure is state that no optimizer sees."""
+
+        def __init__(self, W):
+            self.weights = nnx.Param(W.data)
+            self.structure = nnx.Variable(W.with_data(1.0))
+
+        def __call__(self, s):
+            return s @ self.structure.get_value().with_data(self.weights[...])
+
     W, s, expected = problem
     model = NnxSynapses(W)
     optimizer = nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param)
