@@ -30,7 +30,7 @@ def duplicated_edge(a, b):
 
 
 @pytest.mark.parametrize(("a", "b", "total"), [(1.0, 2.0, 3), (np.int8(100), np.int8(100), 200)])
-def test_duplicates_are_kept_and_add_up(a, b, total):
+def test_duplicates_are_kept_and_add_up(preparation, a, b, total):
     for W in duplicated_edge(a, b):
         assert W.nnz == W.to_scipy_sparse().nnz == 2
         assert_equal([True, False] @ W, [0, total])
@@ -39,14 +39,14 @@ def test_duplicates_are_kept_and_add_up(a, b, total):
 
 @pytest.mark.parametrize("form", ["csr", "csc", "coo", "lil", "dok", "dia", "bsr"])
 @pytest.mark.parametrize("kind", [scipy.sparse.csr_array, scipy.sparse.csr_matrix])
-def test_scipy_round_trip(form, kind):
+def test_scipy_round_trip(preparation, form, kind):
     W = jo.CSR.from_scipy_sparse(kind(DENSE).asformat(form))
     assert (W.shape, W.dtype) == ((3, 4), np.float32)
     assert_equal(W.todense(), DENSE)
     assert_equal(W.to_scipy_sparse().toarray(), DENSE)
 
 
-def test_transpose_shares_the_arrays():
+def test_transpose_shares_the_arrays(preparation):
     W = jo.CSR.fromdense(DENSE)
     assert (W.T.shape, W.T.nnz) == ((4, 3), 4)
     assert W.T.indices is W.indices
@@ -99,7 +99,7 @@ def test_half_precision_converts(dtype):
     assert_equal(W.to_scipy_sparse().toarray(), DENSE)
 
 
-def test_no_memory_is_shared_with_numpy():
+def test_no_memory_is_shared_with_numpy(preparation):
     source = scipy.sparse.csr_array(np.ones((64, 64), np.float32))
     W = jo.CSR.from_scipy_sparse(source)
     for matrix in source, W.to_scipy_sparse():
@@ -121,7 +121,7 @@ def test_is_a_pytree():
     assert_equal(jax.vmap(lambda W: jnp.ones(3) @ W)(stacked), np.outer([1, 2], DENSE.sum(axis=0)))
 
 
-def test_pickle_round_trip():
+def test_pickle_round_trip(preparation):
     for W in jo.CSR.fromdense(DENSE), jo.CSR.fromdense(DENSE.T).T:
         assert_equal(pickle.loads(pickle.dumps(W)).todense(), DENSE)
 

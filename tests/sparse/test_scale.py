@@ -57,7 +57,7 @@ def test_a_prepared_training_step_builds_nothing_as_large_as_the_entries(determi
         )
 
 
-def test_accumulate_uses_a_donated_buffer():
+def test_accumulate_uses_a_donated_buffer(preparation):
     W, y = jo.CSR.fromdense(np.eye(100)), jnp.zeros((50, 100)) + 1
     address = y.unsafe_buffer_pointer()
     result = jax.jit(jo.accumulate, donate_argnums=0)(y, np.ones((50, 100), bool), W)
