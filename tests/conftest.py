@@ -79,13 +79,13 @@ def lowering(request, monkeypatch):
 def preparation(request, monkeypatch):
     """Prepares every matrix as it is built, and has small ones take the kernels of large ones."""
     if request.param == "plain":
-        yield
+        yield request.param
         return
     monkeypatch.setattr("jax_ops._sparse.plan._TILES_FROM_ENTRIES", 0)
     monkeypatch.setattr("jax_ops._sparse.plan._LEAST_TILE_ENTRIES", 1)
     monkeypatch.setattr("jax_ops._sparse.plan._CHOICE_FROM_ENTRIES", {"gather": 0, "scatter": 0})
     with prepared_matrices(request.param == "deterministic"):
-        yield
+        yield request.param
 
 
 def jitted_with_options(function):

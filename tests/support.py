@@ -14,11 +14,19 @@ from jax_ops._sparse import matrix, prepare
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 
 
+def _gigabytes():
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return ((jax.devices()[0].memory_stats() or {}).get("bytes_limit") or host) / 1e9
+
+
+def needs_memory(gigabytes):
+    if _gigabytes() < gigabytes:
+        pytest.skip(f"needs {gigabytes} GB of memory")
+
+
 def large(test):
     """Marks a test that needs about 12 GB. Such tests run one at a time."""
-    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    available = (jax.devices()[0].memory_stats() or {}).get("bytes_limit") or host
-    test = pytest.mark.skipif(available < 15e9, reason="needs 15 GB of memory")(test)
+    test = pytest.mark.skipif(_gigabytes() < 15, reason="needs 15 GB of memory")(test)
     return pytest.mark.xdist_group("large")(test)
 
 

@@ -24,6 +24,8 @@ from jax_ops._sparse.structure import coordinates
 _BATCH_FROM = {"cpu": 16, "cuda": 4}
 # The same goes for fewer entries, since a GPU thread takes its own through the whole batch.
 _LEAST_ENTRIES = 1 << 15
+# So a large batch is cut into parts, of at least this many vectors, until their sums fill a GPU.
+_PART_VECTORS, _MOST_PARTS, _FILLING_SUMS = 128, 1024, 1 << 19
 # Also in src/ops/sparse/outer_batch.rs.
 _CPU_LANES = 32
 
@@ -55,36 +57,53 @@ def _native(
     dtype: np.dtype,
 ) -> jax.Array:
     structure, vectors = tree.unflatten(leaves), math.prod(left.shape[:-1])
-    rows, columns = structure.shape
-    index, entries = structure.index, len(structure.indices)
-    if 0 in (vectors, entries, rows, columns):
-        return jnp.zeros(entries, dtype)
-    needs_order = index.deterministic and platform == "cuda"
-    tiles_from = 0 if needs_order else plan.tiles_from(vectors, entries, index.cuts)
-    is_batched = vectors >= _BATCH_FROM[platform]
-    if platform == "cuda":
-        fills_gpu = entries >= _LEAST_ENTRIES or (events_are_rows and tiles_from > 0)
-        is_batched = vectors > 1 if needs_order else is_batched and fills_gpu
-    if platform == "cpu" or not is_batched:
-        left, right = unpacked(left, rows), unpacked(right, columns)
-    inputs = [structure.indices, structure.indptr, *unfused(platform, left, right)]
-    if not is_batched:
-        return call_in_place("csr_outer", inputs, jnp.zeros(entries, dtype))
+    if 0 in (vectors, len(structure.indices), *structure.shape):
+        return jnp.zeros(structure.indices.shape, dtype)
+    run = _on_cpu if platform == "cpu" else _on_cuda
+    left, right = unfused(platform, left, right)
+    return run(structure, left, right, vectors, events_are_rows, dtype)
 
-    if platform == "cpu":
-        slabs = -(-vectors // _CPU_LANES)
-        scratch = jax.ShapeDtypeStruct((slabs, rows + columns, _CPU_LANES), dtype)
-    else:
-        neurons = rows if events_are_rows else columns
-        scratch = jax.ShapeDtypeStruct((neurons, -(-vectors // 32)), np.uint32)
+
+def _one_by_one(structure: Structure, left: Any, right: Any, dtype: np.dtype) -> jax.Array:
+    inputs = [structure.indices, structure.indptr, *map(unpacked, (left, right), structure.shape)]
+    return call_in_place("csr_outer", inputs, jnp.zeros(structure.indices.shape, dtype))
+
+
+def _on_cpu(
+    structure: Structure, left: Any, right: Any, vectors: int, events_are_rows: bool, dtype: Any
+) -> jax.Array:
+    index, is_batched = structure.index, vectors >= _BATCH_FROM["cpu"]
+    has_view = index.has_view and not events_are_rows
+    if not (is_batched or has_view):
+        return _one_by_one(structure, left, right, dtype)
+    inputs = [structure.indices, structure.indptr, *map(unpacked, (left, right), structure.shape)]
+    slabs = -(-vectors // _CPU_LANES) if is_batched else 0
+    shapes = structure.indices.shape, (slabs, sum(structure.shape), _CPU_LANES)
+    results = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    if has_view:
+        view = index.view_indices, index.view_indptr, index.view_positions
+        return call("csr_outer_view", [*inputs, *view], results)[0]
+    return call("csr_outer_batch", [*inputs, None, None], results, columns=structure.shape[1])[0]
+
+
+def _on_cuda(
+    structure: Structure, left: Any, right: Any, vectors: int, events_are_rows: bool, dtype: Any
+) -> jax.Array:
+    index, entries = structure.index, len(structure.indices)
+    tiles_from = 0 if index.deterministic else plan.tiles_from(vectors, entries, index.cuts)
+    parts = max(min(vectors // _PART_VECTORS, _MOST_PARTS, _FILLING_SUMS // entries), 1)
+    fills_gpu = parts * entries >= _LEAST_ENTRIES or (events_are_rows and tiles_from > 0)
+    if not (vectors > 1 if index.deterministic else vectors >= _BATCH_FROM["cuda"] and fills_gpu):
+        return _one_by_one(structure, left, right, dtype)
+    bits = structure.shape[not events_are_rows], -(-vectors // 32)
     return call(
         "csr_outer_batch",
-        [*inputs, index.short_indices, index.cuts],
-        [jax.ShapeDtypeStruct((entries,), dtype), scratch],
-        columns=columns,
+        [structure.indices, structure.indptr, left, right, index.short_indices, index.cuts],
+        [jax.ShapeDtypeStruct((parts, entries), dtype), jax.ShapeDtypeStruct(bits, np.uint32)],
+        columns=structure.shape[1],
         events_are_rows=events_are_rows,
         tiles_from=tiles_from,
-    )[0]
+    )[0][0]
 
 
 def reference(

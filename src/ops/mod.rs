@@ -13,6 +13,7 @@ pub static TARGETS: &[Target] = &[
     Target::of::<sparse::Outer>(),
     Target::of::<sparse::Indexed>(),
     Target::of::<sparse::OuterBatch>(),
+    Target::of::<sparse::OuterView>(),
     Target::of::<encode::Round>(),
     Target::of::<encode::Encode>(),
     Target::of::<encode::Decode>(),

@@ -101,7 +101,9 @@ WRONG_TYPES = {
 }
 
 
-test_error_names_the_mistake = raises_each({ValueError: WRONG_VALUES, TypeError: WRONG_TYPES})
+test_error_names_the_mistake = pytest.mark.usefixtures("preparation")(
+    raises_each({ValueError: WRONG_VALUES, TypeError: WRONG_TYPES})
+)
 
 
 def test_errors_survive_optimised_python(python):

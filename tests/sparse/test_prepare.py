@@ -188,8 +188,9 @@ def test_any_traced_index_stays_in_bounds(rng, batch, deterministic):
     for rate in 0.01, 0.9:
         by_row, by_column = (random_spikes(rng, (*batch, size), rate=rate) for size in W.shape)
         y, pull = jax.vjp(lambda data, s=by_row: s @ W.with_data(data), W.data)
+        z, pull_z = jax.vjp(lambda data, s=by_column: s @ W.with_data(data).T, W.data)
         # Every weight is 1, so a stray read would show.
-        for counts in map(np.asarray, (y, by_column @ W.T, *pull(jnp.ones_like(y)))):
+        for counts in map(np.asarray, (y, z, *pull(jnp.ones_like(y)), *pull_z(jnp.ones_like(z)))):
             assert counts.any()
             assert ((counts >= 0) & (counts % 1 == 0)).all()
 

@@ -117,6 +117,12 @@ def test_batch_layouts(rng, layout, options):
     check_all_kernels(rng, *BATCH_LAYOUTS[layout](rng), **options)
 
 
+@pytest.mark.parametrize("lengths", [[3, 0, 1], [9] * 30, [5, 700, 0, 40]], ids=len)
+@pytest.mark.parametrize(("vectors", "dtype"), [(256, bool), (1001, f32), (9000, bool)])
+def test_few_entries_and_many_vectors(rng, lengths, vectors, dtype):
+    check_all_kernels(rng, lengths, 50, (vectors,), dtype, rate=0.1)
+
+
 @given(
     lengths=st.lists(
         st.sampled_from([0, 0, 1, 2, 7, 33, 256, 2049, 5000]), min_size=1, max_size=40

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_ops as jo
-from tests.support import assert_equal, large
+from tests.support import assert_equal, large, needs_memory
 
 N, ENTRIES = 100_000, 50_000_000
 
@@ -78,7 +78,10 @@ BATCH, WIDTH = 2**15 + 1, 2**16
 
 @large
 @pytest.mark.parametrize("transposed", [False, True])
-def test_the_last_of_2_to_the_31_elements_arrives(transposed):
+def test_the_last_of_2_to_the_31_elements_arrives(transposed, preparation):
+    if preparation == "deterministic" and jax.default_backend() == "gpu":
+        needs_memory(50)
+
     def corner(rows, columns):
         build = lambda m, n: jo.CSR.from_edges([m - 1], [n - 1], 3.0, shape=(m, n))
         return build(columns, rows).T if transposed else build(rows, columns)

@@ -135,6 +135,14 @@ def test_deterministic_results_and_gradients_repeat(x64, vectors, dtype, shared)
     assert distinct_results(W, *spikes) > 1, "this problem would not show a difference"
 
 
+@needs_gpu
+def test_a_deterministic_gradient_of_few_entries_and_many_vectors_repeats(rng):
+    W = jo.CSR.fromdense(np.float32(rng.normal(size=(20, 30))))
+    spikes = [np.float32(rng.normal(size=(5000, size))) for size in W.shape]
+    assert distinct_results(W.prepare(deterministic=True), *spikes) == 1
+    assert distinct_results(W, *(s[:100] for s in spikes)) > 1, "it would not show a difference"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 def test_cpu_results_do_not_depend_on_the_number_of_threads(python):
     code = """

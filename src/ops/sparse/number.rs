@@ -50,6 +50,8 @@ pub trait Spike<A: Sum>: Element {
     /// `weight` times this spike, given that it is active.
     fn scale(self, weight: A) -> A;
 
+    fn value(self) -> A;
+
     fn is_active(self) -> bool {
         self != Self::default()
     }
@@ -64,11 +66,20 @@ impl<A: Sum> Spike<A> for Bool {
     fn scale(self, weight: A) -> A {
         weight
     }
+
+    fn value(self) -> A {
+        // The compiler turns a conversion into a branch.
+        [A::from(0), A::from(1)][usize::from(self.0 != 0)]
+    }
 }
 
 impl<A: Sum> Spike<A> for A {
     fn scale(self, weight: A) -> A {
         self.times(weight)
+    }
+
+    fn value(self) -> A {
+        self
     }
 }
 
@@ -76,4 +87,18 @@ pub fn count_active<S: Element>(spikes: &[S]) -> usize {
     // In bytes, so that it vectorises.
     let count = |some: &[S]| some.iter().map(|&spike| u8::from(spike != S::default())).sum::<u8>();
     spikes.chunks(128).map(|some| usize::from(count(some))).sum()
+}
+
+/// Estimated from some blocks of the spikes, which must not be empty.
+pub fn active_thousandths<S: Element>(spikes: &[S]) -> usize {
+    const BLOCK: usize = 64;
+    const SAMPLED: usize = 64;
+    let (blocks, _) = spikes.as_chunks::<BLOCK>();
+    if blocks.len() <= SAMPLED {
+        return 1000 * count_active(spikes) / spikes.len();
+    }
+    // Multiples of the golden ratio keep step with no layout of the spikes.
+    let place = |i: usize| (i as f64 * 0.618_033_988_75).fract() * blocks.len() as f64;
+    let active: usize = (0..SAMPLED).map(|i| count_active(&blocks[place(i) as usize])).sum();
+    1000 * active / (SAMPLED * BLOCK)
 }

@@ -10,7 +10,7 @@ use super::number::{Spike, Sum};
 use super::spikes::Spikes;
 use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::{Bool, DType};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
 
 /// Entries, over the whole batch, that make a CPU task worth handing to another thread.
@@ -39,11 +39,18 @@ impl<'a, Memory: Copy> Sides<'a, Memory> {
         sums: &Output<Memory>,
     ) -> Result<Self> {
         let structure = Structure::new(indices, indptr, left.sizes(), right.sizes())?;
-        sums.expect_len(structure.entries)?;
+        let (entries, (_, got)) = (structure.entries, sums.vectors()?);
+        ensure!(got == entries, "sums must have {entries} values, got {got}");
         sums.expect_dtype(&SUMS)?;
         left.buffer.expect_dtype(&[DType::Bool, DType::U32, sums.dtype()])?;
         right.buffer.expect_dtype(&[DType::Bool, DType::U32, sums.dtype()])?;
         Ok(Self { structure, left, right })
+    }
+
+    /// For an op that writes its sums afresh.
+    pub fn with_work(self) -> Result<Self> {
+        ensure!(!self.structure.has_no_work(), "the product must not be empty");
+        Ok(self)
     }
 }
 
@@ -53,6 +60,7 @@ fn arguments<Memory: Copy>(call: Call<Memory>) -> Result<Option<(Sides<Memory>, 
         call.buffers(["indices", "indptr", "left", "right"], ["sums"], 1)?;
     let sides =
         Sides::new(indices, indptr, Spikes::unpacked(left)?, Spikes::unpacked(right)?, &sums)?;
+    sums.expect_len(indices.len())?;
     Ok((!sides.structure.has_no_work()).then_some((sides, sums)))
 }
 
@@ -106,6 +114,7 @@ pub trait CpuOuter {
 
 impl Sides<'_, Host> {
     pub fn run(self, kernel: impl CpuOuter, sums: Output<Host>, pool: &Pool) -> Result<()> {
+        sums.expect_len(self.structure.entries)?;
         match sums.dtype() {
             DType::F64 => self.sum_in::<f64>(kernel, sums.into_slice()?, pool),
             _ => self.sum_in::<f32>(kernel, sums.into_slice()?, pool),
@@ -147,7 +156,7 @@ impl CpuOuter for ByEvents {
             let first = task * width;
             for (left, right) in iter::zip(left.chunks(csr.rows), right.chunks(csr.columns)) {
                 csr.for_each_event(left, first..first + sums.len(), |spike, entries| {
-                    let left = spike.scale(A::from(1));
+                    let left = spike.value();
                     let sums = &mut sums[entries.start - first..entries.end - first];
                     add_run(left, right, &csr.indices[entries], sums);
                 });
@@ -161,13 +170,13 @@ impl CpuOuter for ByEvents {
 fn add_run<R: Spike<A>, A: Sum>(left: A, right: &[R], targets: &[i32], sums: &mut [A]) {
     let right_of = |target| right.get(column(target)).copied().unwrap_or_default();
     // Only a NaN or an infinity makes anything of a zero.
-    let is_plain = R::DTYPE != DType::Bool && !left.times(A::default()).is_nan();
+    let is_plain = !left.times(A::default()).is_nan();
     let whole = if is_plain { targets.len() / LANES * LANES } else { 0 };
     for (sums, targets) in
         iter::zip(sums.as_chunks_mut::<LANES>().0, targets[..whole].as_chunks::<LANES>().0)
     {
         let values = targets.map(right_of);
-        *sums = array::from_fn(|k| sums[k].plus(values[k].scale(left)));
+        *sums = array::from_fn(|k| sums[k].plus(values[k].value().times(left)));
     }
     for (sum, &target) in iter::zip(&mut sums[whole..], &targets[whole..]) {
         *sum = sum.plus(right_of(target).scale_or_zero(left));

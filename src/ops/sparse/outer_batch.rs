@@ -2,7 +2,8 @@
 //!
 //! One side holds the spikes, and the cost falls with their activity. On a GPU either side may be
 //! bits, and the scratch has one bit for each spike; on CPU it holds both sides in slabs. Sums are in
-//! a fixed order, unless a GPU takes tiles.
+//! a fixed order, unless a GPU takes tiles. Where entries are too few to fill a GPU, the sums are
+//! `[parts, entries]`: each part takes some of the vectors, and the first ends up with the total.
 
 use std::{array, hint::black_box, iter};
 
@@ -14,7 +15,7 @@ use super::spikes::{DeviceSpikes, Spikes};
 use super::tasks::{self, TEAM, Tasks};
 use super::tiles::{self, Tiling};
 use super::turn::{self, turn};
-use crate::cuda::{Gpu, Kernel, source};
+use crate::cuda::{Gpu, Grid, Kernel, source};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::simd::vectorized;
@@ -22,6 +23,7 @@ use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
 
 /// Entries that a team of the CUDA kernel takes at a time.
 const PASS: usize = 4 * TEAM;
+const ADDING_THREADS: usize = 256;
 
 /// Vectors in a slab on CPU.
 const LANES: usize = 32;
@@ -41,11 +43,17 @@ struct Parameters {
     bits: DevicePointer,
     sums: DevicePointer,
     fractions: u32,
+    parts: u32,
+    part_words: u32,
     events_are_rows: bool,
 }
 
 fn kernel(right: DType, sum: DType) -> Kernel {
     Kernel::new(source!("sparse/outer_batch.cu"), "outer_batch", &[right, sum])
+}
+
+fn adding_kernel(sum: DType) -> Kernel {
+    Kernel::new(source!("sparse/outer_batch.cu"), "add_parts", &[sum])
 }
 
 /// `OuterTiles` in its kernel.
@@ -77,8 +85,9 @@ impl<'a, Memory: Copy> Arguments<'a, Memory> {
             call.buffers(inputs, ["sums", "scratch"], 0)?;
         let (left, right) =
             (Spikes::new(left, indptr.len().saturating_sub(1))?, Spikes::new(right, columns)?);
-        let sides = Sides::new(indices, indptr, left, right, &sums)?;
-        ensure!(!sides.structure.has_no_work(), "the product must not be empty");
+        let sides = Sides::new(indices, indptr, left, right, &sums)?.with_work()?;
+        let (parts, _) = sums.vectors()?;
+        ensure!((1..=left.vectors).contains(&parts), "the vectors cannot be in {parts} parts");
         Ok(Self {
             sides,
             tiled: [if short.len() > 0 { short } else { indices }, cuts],
@@ -124,6 +133,7 @@ impl Op for OuterBatch {
         let tasks = Tasks::new(&structure);
         let fractions =
             (structure.entries * 9 / 8 / structure.rows).clamp(1, 2 * tasks.chunk).div_ceil(PASS);
+        let parts = sums.len() / structure.entries;
         let parameters = Parameters {
             tasks,
             left: left.on_device(),
@@ -131,22 +141,37 @@ impl Op for OuterBatch {
             bits: scratch.pointer(),
             sums: sums.pointer(),
             fractions: fractions as u32,
+            parts: parts as u32,
+            part_words: 2 * left.vectors.div_ceil(64 * parts) as u32,
             events_are_rows,
         };
-        let grid = tasks::grid((fractions * structure.rows + tasks.chunks) * 4, gpu);
-        gpu.launch(kernel(right.dtype(), sums.dtype()), grid, &parameters)
+        let grid = tasks::grid(parts * (fractions * structure.rows + tasks.chunks) * 4, gpu);
+        gpu.launch(kernel(right.dtype(), sums.dtype()), grid, &parameters)?;
+        if parts == 1 {
+            return Ok(());
+        }
+        let grid = Grid::covering(structure.entries * TEAM, ADDING_THREADS);
+        gpu.launch(adding_kernel(sums.dtype()), grid, &parameters)
     }
 
     fn kernels() -> Vec<Kernel> {
         SUMS.into_iter()
-            .flat_map(|sum| [kernel(DType::Bool, sum), kernel(sum, sum)])
+            .flat_map(|sum| [kernel(DType::Bool, sum), kernel(sum, sum), adding_kernel(sum)])
             .chain([DType::U16, DType::I32].map(tile_kernel))
             .collect()
     }
 }
 
-struct InSlabs<'a> {
-    scratch: Output<'a, Host>,
+/// Writes the sums afresh. With no scratch, it takes the vectors one by one.
+pub struct InSlabs<'a> {
+    pub scratch: Output<'a, Host>,
+}
+
+impl InSlabs<'_> {
+    /// What a dense left side costs, in passes of one vector over the entries.
+    pub fn passes(&self, vectors: usize) -> usize {
+        if self.scratch.len() == 0 { vectors } else { SLAB_COST * vectors.div_ceil(LANES) }
+    }
 }
 
 impl CpuOuter for InSlabs<'_> {
@@ -159,8 +184,9 @@ impl CpuOuter for InSlabs<'_> {
         pool: &Pool,
     ) -> Result<()> {
         pool.for_each(sums.chunks_mut(16 * TASK_ENTRIES), |sums| sums.fill(A::default()));
-        let slabs = (left.len() / csr.rows).div_ceil(LANES);
-        if count_active(left) < SLAB_COST * slabs * csr.rows {
+        let vectors = left.len() / csr.rows;
+        let slabs = vectors.div_ceil(LANES);
+        if count_active(left) <= self.passes(vectors) * csr.rows {
             return outer::ByEvents.run(csr, left, right, sums, pool);
         }
         self.scratch.expect_len(slabs * LANES * (csr.rows + csr.columns))?;

@@ -4,7 +4,7 @@ use half::{bf16, f16};
 use num_traits::AsPrimitive;
 
 use super::csr::{Csr, Structure};
-use super::number::{Spike, Sum, count_active};
+use super::number::{Spike, Sum, active_thousandths};
 use super::spikes::Spikes;
 use crate::dtype::{Bool, DType, Element};
 use crate::error::{Error, Result, ensure};
@@ -190,13 +190,12 @@ pub trait CpuKernel {
 impl Product<'_, Host> {
     pub fn active_thousandths(&self) -> Result<usize> {
         let spikes = self.spikes.buffer;
-        let active = match spikes.dtype() {
-            DType::F32 => count_active(spikes.slice::<f32>()?),
-            DType::F64 => count_active(spikes.slice::<f64>()?),
-            DType::I32 => count_active(spikes.slice::<i32>()?),
-            _ => count_active(spikes.slice::<Bool>()?),
-        };
-        Ok(1000 * active / spikes.len())
+        Ok(match spikes.dtype() {
+            DType::F32 => active_thousandths(spikes.slice::<f32>()?),
+            DType::F64 => active_thousandths(spikes.slice::<f64>()?),
+            DType::I32 => active_thousandths(spikes.slice::<i32>()?),
+            _ => active_thousandths(spikes.slice::<Bool>()?),
+        })
     }
 
     fn run_as<K: CpuKernel, W: Weight<A>, S: Spike<A>, A: Sum>(
