@@ -10,11 +10,13 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import encoding, linear, networks, plots, products, startup, training
+from benchmarks import bits, encoding, linear, networks, plots, products, startup, training
 from benchmarks.harness import Timing, measure
 
 # A new op adds its cases here.
-CASES = [*networks.CASES, *products.CASES, *training.CASES, *encoding.CASES, *linear.CASES]
+CASES = [
+    case for kind in (networks, products, training, encoding, linear, bits) for case in kind.CASES
+]
 
 
 def describe_machine() -> str:

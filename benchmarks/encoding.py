@@ -65,7 +65,7 @@ def _last_rows(arrays: Any) -> Any:
     return jax.tree.map(lambda x: np.asarray(x[..., -CHECKED_ROWS:, :]), arrays)
 
 
-def _trial(draw: Callable[[jax.Array], Any], op: Any, formula: Formula, _unroll: int) -> Trial:
+def trial(draw: Callable[[jax.Array], Any], op: Any, formula: Formula, _unroll: int) -> Trial:
     keys, draw = jax.random.split(jax.random.key(0), 32), jax.jit(draw)
     example = jax.eval_shape(draw, keys[0])
     moved = jax.tree.leaves([example, jax.eval_shape(partial(formula, jnp), example)])
@@ -124,7 +124,7 @@ def _cases(platform: str, sweep: list[int], weight_rows: int) -> list[Case]:
         Case(
             f"encoding: {stage}, {rows:,} x {WIDTH:,}",
             (platform,),
-            partial(_trial, partial(draw, rows), op, formula),
+            partial(trial, partial(draw, rows), op, formula),
             None if stage in fixed else (stage, rows),
         )
         for stage, (draw, op, formula) in STAGES.items()

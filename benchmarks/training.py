@@ -72,6 +72,7 @@ CASES = [
         ("gpu", Spec(32_768, 328), 64, 50),
         ("gpu", Spec(32_768, 328, "power law"), 64, 50),
         ("gpu", FLY_SPEC, 128, 200),
+        ("gpu", Spec(200, 20), 8192, 200),
         ("cpu", Spec(2048, 100), 32, 20),
         ("cpu", Spec(2048, 100, "power law"), 32, 20),
         ("cpu", FLY_SPEC, 32, 20),

@@ -1,5 +1,8 @@
 """Event-driven operations for spiking networks in JAX, on CUDA and CPU."""
 
+from jax_ops._bits.linear import binary_linear
+from jax_ops._bits.matmul import bit_matmul
+from jax_ops._bits.pack import pack_bits, unpack_bits
 from jax_ops._encode.counts import dynamic_spikes, shift_counts
 from jax_ops._encode.delta import delta_code
 from jax_ops._encode.intensity import latency_code, rate_code
@@ -19,6 +22,8 @@ __all__ = [
     "QuantizedInt8",
     "__version__",
     "accumulate",
+    "binary_linear",
+    "bit_matmul",
     "decode_spikes",
     "delta_code",
     "dynamic_spikes",
@@ -28,10 +33,12 @@ __all__ = [
     "fake_quantize_int8",
     "int8_matmul",
     "latency_code",
+    "pack_bits",
     "quantize_int8",
     "rate_code",
     "shift_counts",
     "spike",
     "spike_linear",
     "steps_needed",
+    "unpack_bits",
 ]

@@ -178,6 +178,9 @@ __device__ inline T max_of_lanes(T value) {
   }
 }
 
+// The top bit of each byte, which the product gathers.
+__device__ inline u32 top_bits(u32 word) { return (word & 0x80808080) * 0x00204081 >> 28; }
+
 __device__ inline u32 pieces(u32 length, u32 piece) { return (length + piece - 1) / piece; }
 
 // Keeps a pointer in registers. The compiler otherwise works it out again at every use.

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from jax_ops._bits.pack import WORD
+
 MOST_STEPS = 2**24
-WORD = 32
 
 
 @dataclass(frozen=True)

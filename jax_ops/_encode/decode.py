@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_ops._bits.pack import unpack_reference
 from jax_ops._bridge import call
-from jax_ops._encode.coding import WORD, Coding
+from jax_ops._encode.coding import Coding
 from jax_ops._primitive import Op, aval_like
 
 
@@ -25,8 +26,7 @@ def _native(platform: str, train: jax.Array, *, coding: Coding, width: int | Non
 
 def reference(train: jax.Array, *, coding: Coding, width: int | None) -> jax.Array:
     if width is not None:
-        column = jnp.arange(width, dtype=np.uint32)
-        train = (train[..., column // WORD] >> column % WORD & 1).astype(np.int8)
+        train = unpack_reference(train, n=width).astype(np.int8)
         train = train[:, 0] - train[:, 1] if coding.is_signed else train
     if coding.is_unary:
         return train.sum(axis=0, dtype=np.int32)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._bits.pack import pack_reference
 from jax_ops._bridge import call
-from jax_ops._encode.coding import WORD, Coding
+from jax_ops._encode.coding import Coding
 from jax_ops._primitive import Op, aval_like
 
 
@@ -36,10 +37,7 @@ def reference(counts: jax.Array, *, coding: Coding, steps: int, packed: bool) ->
     if not packed:
         return train.astype(np.int8)
 
-    bits = jnp.stack([train > 0, train < 0], axis=1) if coding.is_signed else train > 0
-    bits = jnp.pad(bits, [(0, 0)] * (bits.ndim - 1) + [(0, -bits.shape[-1] % WORD)])
-    bits = bits.reshape(*coding.train_shape(counts.shape, steps, packed), WORD).astype(np.uint32)
-    return (bits << jnp.arange(WORD, dtype=np.uint32)).sum(axis=-1, dtype=np.uint32)
+    return pack_reference(jnp.stack([train, -train], axis=1) if coding.is_signed else train)
 
 
 def _batch(operands: Sequence[jax.Array], axes: Sequence[int], **params: Any) -> tuple[Any, int]:

@@ -19,7 +19,8 @@ from jax_ops._arrays import (
     is_float,
     to_jax,
 )
-from jax_ops._encode.coding import MOST_STEPS, WORD, Coding, as_coding
+from jax_ops._bits.pack import WORD
+from jax_ops._encode.coding import MOST_STEPS, Coding, as_coding
 from jax_ops._encode.counts import MOST_COUNT, as_counts
 from jax_ops._encode.decode import decode
 from jax_ops._encode.encode import encode

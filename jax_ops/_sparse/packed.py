@@ -3,11 +3,11 @@
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import AnyArray, as_array, as_size, to_jax
+from jax_ops._arrays import AnyArray, as_size, to_jax
+from jax_ops._bits.pack import as_words, unpack_reference
 from jax_ops._sparse.structure import MAX_AXIS
 
 
@@ -15,7 +15,7 @@ class PackedSpikes:
     """Bool spikes `[..., size]` as bits, to stand in their place in a sparse product. A pytree.
 
     Args:
-        words: uint32 `[..., ceil(size / 32)]`, least significant bit first, as in a packed train.
+        words: uint32 `[..., ceil(size / 32)]`, as from `pack_bits` or in a packed train.
             Bits past `size` never count.
 
     >>> from jax_ops import CSR
@@ -68,9 +68,7 @@ jax.tree_util.register_pytree_with_keys(
 
 
 def _checked(value: Any, size: int) -> AnyArray:
-    words = as_array("words", value)
-    if words.dtype != np.uint32:
-        raise TypeError(f"words must be uint32, got dtype {words.dtype}")
+    words = as_words("words", value)
     if words.shape[-1:] != (count := -(-size // 32),):
         raise ValueError(
             f"words must have shape (..., {count}) for {size} spikes, got {words.shape}"
@@ -85,7 +83,4 @@ def words_of(spikes: PackedSpikes) -> jax.Array:
 
 def unpacked(spikes: jax.Array, size: int) -> jax.Array:
     """Inside the sparse primitives, uint32 means packed. Other spikes stay as they are."""
-    if spikes.dtype != np.uint32:
-        return spikes
-    bits = (spikes[..., None] >> np.arange(32, dtype=np.uint32).reshape(*[1] * spikes.ndim, 32)) & 1
-    return jnp.reshape(bits != 0, (*spikes.shape[:-1], 32 * spikes.shape[-1]))[..., :size]
+    return unpack_reference(spikes, n=size) if spikes.dtype == np.uint32 else spikes

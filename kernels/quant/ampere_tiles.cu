@@ -19,27 +19,6 @@ __device__ inline void fetch(const Linear<f32>& p, Corner tile, u32 stage, u32 s
     copy_tile<kSide, kThreads>(stage + 2 * kTileBytes, p.high, tile.row, p.rows, start, p.width);
 }
 
-// The addresses are those of the warp's first weights and counts.
-template <int Span>
-__device__ inline void multiply(i32 (&sums)[2][8][4], u32 weights, u32 counts, int span) {
-  const u32 lane = threadIdx.x % kWarp;
-#pragma unroll
-  for (int chunk = span * Span / 16; chunk < (span + 1) * Span / 16; chunk += 2) {
-    const u32 of_weights = weights + chunk_offset(lane % 16, chunk + lane / 16);
-    const u32 of_counts = counts + chunk_offset(lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2);
-    const uint4 a[] = {read_fragments(of_weights), read_fragments(of_weights + 16 * kRowBytes)};
-#pragma unroll
-    for (int i = 0; i < 8; i += 2) {
-      const uint4 b = read_fragments(of_counts + 8 * i * kRowBytes);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        warp_multiply(sums[half][i], a[half].x, a[half].y, a[half].z, a[half].w, b.x, b.y);
-        warp_multiply(sums[half][i + 1], a[half].x, a[half].y, a[half].z, a[half].w, b.z, b.w);
-      }
-    }
-  }
-}
-
 // `Span` counts share a scale.
 template <int Span>
 __global__ void __launch_bounds__(kThreads, 1) ampere_tiles(const Linear<f32> p) {
@@ -80,10 +59,10 @@ __global__ void __launch_bounds__(kThreads, 1) ampere_tiles(const Linear<f32> p)
     for (int span = 0; span < kBlock / Span; ++span) {
       i32 sums[2][8][4] = {};
       if (has_high) {
-        multiply<Span>(sums, weights, low + kTileBytes, span);
+        multiply_rows<i8, Span>(sums, weights, low + kTileBytes, span);
         shift_by_a_byte(sums[0]), shift_by_a_byte(sums[1]);
       }
-      multiply<Span>(sums, weights, low, span);
+      multiply_rows<i8, Span>(sums, weights, low, span);
       add_scaled(totals[0], sums[0], scales[span][0], scales[span][1]);
       add_scaled(totals[1], sums[1], scales[span][2], scales[span][3]);
     }

@@ -109,8 +109,7 @@ struct Spikes {
     return active;
   }
 
-  // The product gathers the top bit of each byte.
   __device__ static u32 nonzero_bytes(u32 word) {
-    return ((((word & 0x7f7f7f7f) + 0x7f7f7f7f) | word) & 0x80808080) * 0x00204081 >> 28;
+    return top_bits((word & 0x7f7f7f7f) + 0x7f7f7f7f | word);
   }
 };

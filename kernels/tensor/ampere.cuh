@@ -3,16 +3,23 @@
 
 #include "tensor/shared.cuh"
 
-// Adds a 16 x 32 by 32 x 8 product. With g = lane / 4 and q = lane % 4, a lane holds:
+// Adds a 16 x 32 by 32 x 8 product of bytes. With g = lane / 4 and q = lane % 4, a lane holds:
 //   a: four bytes each of rows g, g + 8, g and g + 8
 //   b: the matching bytes of column g
 //   sums: columns 2q and 2q + 1 of row g, then of row g + 8
+template <class Element = i8>
 __device__ inline void warp_multiply(i32 (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0,
                                      u32 b1) {
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#define MULTIPLY(kind)                                                                            \
+  asm("mma.sync.aligned." kind " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                                \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  if constexpr (kSame<Element, Bits>) {
+    MULTIPLY("m16n8k256.row.col.s32.b1.b1.s32.and.popc");
+  } else {
+    MULTIPLY("m16n8k32.row.col.s32.s8.s8.s32");
+  }
+#undef MULTIPLY
 }
 
 // The same for 16-bit floats, 16 x 16 by 16 x 8, with two values in place of four bytes.
@@ -40,6 +47,28 @@ __device__ inline uint4 read_fragments(u32 chunk) {
                : "r"(chunk)
                : "memory");
   return words;
+}
+
+// Adds the product of 32 rows of one tile by 64 of another, over one span of their bytes.
+template <class Element, int Span>
+__device__ inline void multiply_rows(i32 (&sums)[2][8][4], u32 rows_a, u32 rows_b, int span) {
+  const u32 lane = threadIdx.x % kWarp;
+#pragma unroll
+  for (int chunk = span * Span / 16; chunk < (span + 1) * Span / 16; chunk += 2) {
+    const u32 of_a = rows_a + chunk_offset(lane % 16, chunk + lane / 16);
+    const u32 of_b = rows_b + chunk_offset(lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2);
+    const uint4 halves[] = {read_fragments(of_a), read_fragments(of_a + 16 * kRowBytes)};
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      const uint4 b = read_fragments(of_b + 8 * i * kRowBytes);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint4 a = halves[half];
+        warp_multiply<Element>(sums[half][i], a.x, a.y, a.z, a.w, b.x, b.y);
+        warp_multiply<Element>(sums[half][i + 1], a.x, a.y, a.z, a.w, b.z, b.w);
+      }
+    }
+  }
 }
 
 // Starts copying 16 bytes, or zeros if they do not exist.

@@ -131,47 +131,66 @@ __device__ inline void pin(i32 (&sums)[Fragments][4]) {
 }
 
 #define FRAGMENT(i) "+r"(sums[i][0]), "+r"(sums[i][1]), "+r"(sums[i][2]), "+r"(sums[i][3])
-#define FRAGMENTS(i) FRAGMENT(i), FRAGMENT(i + 1), FRAGMENT(i + 2), FRAGMENT(i + 3)
+#define FOUR(i) FRAGMENT(i), FRAGMENT(i + 1), FRAGMENT(i + 2), FRAGMENT(i + 3)
+#define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
+#define SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define SUMS_32 \
+  SUMS_16       \
+  ", "          \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define SUMS_64                                                                                \
+  SUMS_32                                                                                      \
+  ", "                                                                                         \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, " \
+  "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SUMS_128                                                                               \
+  SUMS_64                                                                                      \
+  ", "                                                                                         \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, " \
+  "%82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, " \
+  "%100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
+  "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
-__device__ inline void start_step(i32 (&sums)[4][4], u64 a, u64 b, u32 add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.u32 add, %18, 0; "
-      "wgmma.mma_async.sync.aligned.m64n32k32.s32.s8.s8 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, add; }"
-      : FRAGMENTS(0)
-      : "l"(a), "l"(b), "r"(add));
-}
+// The instruction for each kind of element and number of fragments. Its operands go by number.
+#define STEP(Element, Fragments, kind, numbers, tiles, flag, ...)                               \
+  __device__ inline void start_step(Element, i32(&sums)[Fragments][4], u64 a, u64 b, u32 add) { \
+    asm volatile("{ .reg .pred add; setp.ne.u32 add, " flag                                     \
+                 ", 0; wgmma.mma_async.sync.aligned." kind " {" numbers "}, " tiles ", add; }"  \
+                 : __VA_ARGS__                                                                  \
+                 : "l"(a), "l"(b), "r"(add));                                                   \
+  }
 
-__device__ inline void start_step(i32 (&sums)[16][4], u64 a, u64 b, u32 add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.u32 add, %66, 0; "
-      "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 "
-      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "
-      "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, "
-      "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, "
-      "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, %64, %65, add; }"
-      : FRAGMENTS(0), FRAGMENTS(4), FRAGMENTS(8), FRAGMENTS(12)
-      : "l"(a), "l"(b), "r"(add));
-}
+STEP(i8, 4, "m64n32k32.s32.s8.s8", SUMS_16, "%16, %17", "%18", FOUR(0))
+STEP(i8, 16, "m64n128k32.s32.s8.s8", SUMS_64, "%64, %65", "%66", SIXTEEN(0))
+STEP(Bits, 8, "m64n64k256.s32.b1.b1.and.popc", SUMS_32, "%32, %33", "%34", FOUR(0), FOUR(4))
+STEP(Bits, 32, "m64n256k256.s32.b1.b1.and.popc", SUMS_128, "%128, %129", "%130", SIXTEEN(0),
+     SIXTEEN(16))
 
-#undef FRAGMENTS
+#undef STEP
+#undef SUMS_128
+#undef SUMS_64
+#undef SUMS_32
+#undef SUMS_16
+#undef SIXTEEN
+#undef FOUR
 #undef FRAGMENT
 
 // Starts to multiply 64 rows at `a` by eight rows a fragment at `b`, over `Bytes` of each. Each
 // warp gets 16 rows of `a`, laid out as by `warp_multiply`.
-template <int Bytes, int Fragments>
+template <int Bytes, class Element = i8, int Fragments>
 __device__ inline void start_multiply(i32 (&sums)[Fragments][4], u32 a, u32 b, bool add) {
   pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int at = 0; at < Bytes; at += 32) {
-    start_step(sums, describe_tile(a, at), describe_tile(b, at), add || at > 0);
+    start_step(Element(), sums, describe_tile(a, at), describe_tile(b, at), add || at > 0);
   }
   asm volatile("wgmma.commit_group.sync.aligned;");
 }
 
-template <int Fragments>
+// Waits for all products but the `Pending` latest.
+template <int Pending = 0, int Fragments>
 __device__ inline void finish_multiply(i32 (&sums)[Fragments][4]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
   pin(sums);
 }

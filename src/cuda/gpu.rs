@@ -159,6 +159,11 @@ impl Gpu {
         Tier::of(self.context.capability)
     }
 
+    /// The tier for products of bits, which tensor cores after Hopper only emulate.
+    pub fn tier_for_bits(&self) -> Tier {
+        if self.context.capability > 90 { Tier::Plain } else { self.tier() }
+    }
+
     /// For tiles of `tile_rows` by 128 bytes, laid out as `kernels/tensor/shared.cuh` describes.
     /// The address and the width must be multiples of 16.
     pub fn map_tiles(

@@ -27,6 +27,8 @@ pub(super) const HEADERS: &[Source] = &[
     source!("types.cuh"),
     source!("overlap.cuh"),
     source!("pack.cuh"),
+    source!("bits/matmul.cuh"),
+    source!("bits/tile.cuh"),
     source!("encode/count.cuh"),
     source!("encode/packed.cuh"),
     source!("encode/threshold.cuh"),
@@ -72,6 +74,10 @@ pub enum Tier {
 }
 
 impl Tier {
+    /// What each value of an op's `tier` attribute forces, so that tests can reach every path.
+    pub const FORCED: [Option<Self>; 4] =
+        [None, Some(Self::Plain), Some(Self::Ampere), Some(Self::Hopper)];
+
     /// The highest for a compute capability, such as 90 for 9.0. It has the lower ones too.
     pub fn of(capability: u32) -> Self {
         match capability {

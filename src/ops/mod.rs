@@ -1,5 +1,6 @@
 //! The op table.
 
+mod bits;
 mod encode;
 mod fault;
 mod quant;
@@ -19,5 +20,8 @@ pub static TARGETS: &[Target] = &[
     Target::of::<encode::Decode>(),
     Target::of::<encode::Delta>(),
     Target::of::<quant::Linear>(),
+    Target::of::<bits::Pack>(),
+    Target::of::<bits::Unpack>(),
+    Target::of::<bits::Matmul>(),
     Target::of::<fault::Fault>(),
 ];

@@ -5,10 +5,12 @@ mod avx2;
 mod compress;
 mod lanes;
 mod panel;
+mod popcount;
 
 pub use compress::{BLOCK, Layout, MOST_ASIDE, compress, set_aside};
 pub use lanes::{Lanes, Task, with_lanes};
 pub use panel::{PANEL_OUTPUTS, Panel};
+pub use popcount::{Line, MOST_LINES, Popcount};
 
 use crate::dtype::Element;
 
@@ -48,13 +50,13 @@ pub fn gather_bits(bytes: [u8; 8]) -> u8 {
         as u8
 }
 
-/// One bit for each of up to 64 values, set where it is not zero.
+/// One bit for each of up to 64 values, set where it passes the test.
 #[inline(always)]
-fn nonzero_mask<T: Element>(values: &[T]) -> u64 {
+pub fn mask_where<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> u64 {
     // Written so that the comparisons vectorise.
     let mut flags = [0u8; 64];
     for (flag, value) in flags.iter_mut().zip(values) {
-        *flag = u8::from(*value != T::default());
+        *flag = u8::from(test(*value));
     }
     let (words, _) = flags.as_chunks::<8>();
     words
@@ -66,11 +68,12 @@ fn nonzero_mask<T: Element>(values: &[T]) -> u64 {
 /// Calls `visit` with the position of each value that is not zero, in order. NaN is not zero.
 #[inline]
 pub fn for_each_nonzero<T: Element>(values: &[T], mut visit: impl FnMut(usize)) {
+    let is_nonzero = |value| value != T::default();
     for (block, values) in values.chunks(64).enumerate() {
         // The first arm has a fixed length, which removes the loop.
         let mut mask = match <&[T; 64]>::try_from(values) {
-            Ok(whole) => nonzero_mask(whole),
-            Err(_) => nonzero_mask(values),
+            Ok(whole) => mask_where(whole, is_nonzero),
+            Err(_) => mask_where(values, is_nonzero),
         };
         while mask != 0 {
             visit(block * 64 + mask.trailing_zeros() as usize);

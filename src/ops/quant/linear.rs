@@ -52,8 +52,7 @@ impl<'a, Memory> Arguments<'a, Memory> {
     /// `None` if there are no results.
     fn new(call: Call<'a, Memory>) -> Result<Option<Self>> {
         let (group, limit) = (call.size("group", 1..=MOST_SIDE)?, call.size("limit", 1..=1 << 31)?);
-        let tiers = [None, Some(Tier::Plain), Some(Tier::Ampere), Some(Tier::Hopper)];
-        let forced = tiers[call.size("tier", 0..=3)?];
+        let forced = Tier::FORCED[call.size("tier", 0..=3)?];
         let ([input, k, values, scales, bias], [result, thresholds, counts, marks]) = call
             .buffers(
                 ["input", "k", "values", "scales", "bias"],

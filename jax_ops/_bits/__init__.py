@@ -1,0 +1,1 @@
+"""Bits in 32-bit words, and their products."""

@@ -1,0 +1,147 @@
+//! Counts the bits that rows have in common.
+
+use std::{array, iter};
+
+/// 512 bits of a row.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub struct Line(pub [u32; Line::WORDS]);
+
+impl Line {
+    pub const WORDS: usize = 16;
+}
+
+/// In a row, so that a count fits 16 bits.
+pub const MOST_LINES: usize = 16;
+
+/// A way to count, which this processor has.
+#[derive(Clone, Copy)]
+pub struct Popcount(Kind);
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+impl Popcount {
+    /// From the slowest to the fastest.
+    pub fn available() -> impl Iterator<Item = Self> {
+        let kinds = [
+            (Kind::Portable, true),
+            #[cfg(target_arch = "x86_64")]
+            (Kind::Avx2, is_x86_feature_detected!("avx2")),
+            #[cfg(target_arch = "x86_64")]
+            (Kind::Avx512, is_x86_feature_detected!("avx512vpopcntdq")),
+        ];
+        kinds.into_iter().filter_map(|(kind, is_present)| is_present.then_some(Self(kind)))
+    }
+
+    /// For each row of `a` with each of `b`. All must be equally long.
+    #[inline]
+    pub fn common<const R: usize>(self, a: [&[Line]; R], b: [&[Line]; 4]) -> [[u16; 4]; R] {
+        debug_assert!(b[0].len() <= MOST_LINES);
+        let fields = match self.0 {
+            Kind::Portable => return a.map(|a| b.map(|b| portable(a, b))),
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: `available` has found the feature.
+            Kind::Avx2 => unsafe { x86::avx2(a, b) },
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: `available` has found the feature.
+            Kind::Avx512 => unsafe { x86::avx512(a, b) },
+        };
+        fields.map(|fields: u64| array::from_fn(|j| (fields >> (16 * j)) as u16))
+    }
+}
+
+fn portable(a: &[Line], b: &[Line]) -> u16 {
+    let words = iter::zip(a, b).flat_map(|(a, b)| iter::zip(a.0, b.0));
+    words.map(|(a, b)| (a & b).count_ones()).sum::<u32>() as u16
+}
+
+/// Both give a row's four counts as the 16-bit fields of a word, which are then added up together.
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+    use std::mem::transmute;
+
+    use super::Line;
+
+    /// Lines whose count fits a byte of a vector.
+    const BYTE_LINES: usize = 8;
+
+    /// Looks up the count of each half byte.
+    #[target_feature(enable = "avx2")]
+    pub fn avx2<const R: usize>(a: [&[Line]; R], b: [&[Line]; 4]) -> [u64; R] {
+        // SAFETY: both are 64 bytes of plain integers.
+        let half =
+            |line: &Line, half: usize| unsafe { transmute::<&Line, &[__m256i; 2]>(line) }[half];
+        let table = _mm256_broadcastsi128_si256(_mm_setr_epi8(
+            0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4,
+        ));
+        let (zero, low_bits, lines) = (_mm256_setzero_si256(), _mm256_set1_epi8(15), b[0].len());
+        assert!(a.iter().chain(&b).all(|row| row.len() == lines));
+        let mut fields = [zero; R];
+        for first in (0..lines).step_by(BYTE_LINES) {
+            let mut bytes = [[zero; 4]; R];
+            for at in 2 * first..2 * lines.min(first + BYTE_LINES) {
+                let (mut low, mut high) = ([zero; R], [zero; R]);
+                for i in 0..R {
+                    let x = half(&a[i][at / 2], at % 2);
+                    low[i] = _mm256_and_si256(x, low_bits);
+                    high[i] = _mm256_and_si256(_mm256_srli_epi16::<4>(x), low_bits);
+                }
+                for j in 0..4 {
+                    let y = half(&b[j][at / 2], at % 2);
+                    for (x, y) in [(low, y), (high, _mm256_srli_epi16::<4>(y))] {
+                        for i in 0..R {
+                            let counts = _mm256_shuffle_epi8(table, _mm256_and_si256(x[i], y));
+                            bytes[i][j] = _mm256_add_epi8(bytes[i][j], counts);
+                        }
+                    }
+                }
+            }
+            for i in 0..R {
+                let mut joined = zero;
+                for &bytes in bytes[i].iter().rev() {
+                    joined = _mm256_or_si256(
+                        _mm256_slli_epi64::<16>(joined),
+                        _mm256_sad_epu8(bytes, zero),
+                    );
+                }
+                fields[i] = _mm256_add_epi64(fields[i], joined);
+            }
+        }
+        // SAFETY: both are 32 bytes of plain integers.
+        fields.map(|fields| unsafe { transmute::<__m256i, [u64; 4]>(fields) }.iter().sum())
+    }
+
+    #[target_feature(enable = "avx512f,avx512vpopcntdq")]
+    pub fn avx512<const R: usize>(a: [&[Line]; R], b: [&[Line]; 4]) -> [u64; R] {
+        // SAFETY: both are 64 bytes of plain integers.
+        let whole = |line: Line| unsafe { transmute::<Line, __m512i>(line) };
+        let (zero, lines) = (_mm512_setzero_si512(), b[0].len());
+        assert!(a.iter().chain(&b).all(|row| row.len() == lines));
+        let mut counts = [[zero; 4]; R];
+        for at in 0..lines {
+            for i in 0..R {
+                for j in 0..4 {
+                    let common = _mm512_and_si512(whole(a[i][at]), whole(b[j][at]));
+                    counts[i][j] = _mm512_add_epi64(counts[i][j], _mm512_popcnt_epi64(common));
+                }
+            }
+        }
+        let mut fields = [0; R];
+        for i in 0..R {
+            let mut joined = zero;
+            for &counts in counts[i].iter().rev() {
+                joined = _mm512_or_si512(_mm512_slli_epi64::<16>(joined), counts);
+            }
+            fields[i] = _mm512_reduce_add_epi64(joined) as u64;
+        }
+        fields
+    }
+}
