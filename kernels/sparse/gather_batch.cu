@@ -1,6 +1,6 @@
 // sums += W @ spikes for many vectors at once, at a cost that does not depend on activity.
 //
-// A team takes a row through one slab of the vectors, which turn.cu has laid side by side, and
+// A team takes a row through one slab of the vectors, which turn.cuh has laid side by side, and
 // keeps the sums in registers.
 #include "overlap.cuh"
 #include "sparse/sums.cuh"

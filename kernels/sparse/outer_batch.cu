@@ -1,8 +1,9 @@
 // sums[entry] = left[:, row] . right[:, column], for many vectors. The sums start at zero.
 //
-// One side holds the spikes, which turn.cu has made into bits, and an entry goes through its active
-// vectors alone. Sums stay in registers, in a fixed order. Rows are cut into fractions, and a block
-// takes the same fraction of many: if columns are sorted, the first cache then serves most reads.
+// One side holds the spikes, which turn.cuh has made into bits, and an entry goes through its
+// active vectors alone. Sums stay in registers, in a fixed order. Rows are cut into fractions, and
+// a block takes the same fraction of many: if columns are sorted, the first cache then serves most
+// reads.
 #include "sparse/spikes.cuh"
 #include "sparse/tasks.cuh"
 

@@ -1,12 +1,14 @@
 // sums += spikes @ W, where a block sums one tile of one vector's targets in shared memory.
 #include "overlap.cuh"
 #include "sparse/tile_sums.cuh"
+#include "sparse/turn.cuh"
 
 template <class Weight, class Column>
 struct ScatterTiles {
   Tiling<Column> tiling;
   Weights<Weight> weights;
   Destination to;
+  Turn turn;  // for the gather that follows, if the gate is shut
 };
 
 template <class Weight, class Column, class Sum, bool IsExact>
@@ -92,7 +94,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   // Its spikes are then on their way while it passes the gate and clears the tile.
   p.tiling.spikes.template prefetch<Sum>(tile.vector,
                                          16 * (tile.part + p.tiling.parts * threadIdx.x));
-  if (!p.to.gate.template is_open<Sum>(p.tiling.spikes)) return;
+  if (!p.to.gate.template is_open<Sum>(p.tiling.spikes))
+    return p.turn.template write<Sum>(p.tiling.spikes);
   const u32 width = p.tiling.padded_width();
   for (u32 i = threadIdx.x; i < width / 4 * TileSums<Sum>::kWords; i += kThreads)
     tile_memory[i] = {};

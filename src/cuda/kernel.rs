@@ -43,6 +43,7 @@ pub(super) const HEADERS: &[Source] = &[
     source!("sparse/tasks.cuh"),
     source!("sparse/tile_sums.cuh"),
     source!("sparse/tiles.cuh"),
+    source!("sparse/turn.cuh"),
     source!("tensor/ampere.cuh"),
     source!("tensor/hopper.cuh"),
     source!("tensor/shared.cuh"),

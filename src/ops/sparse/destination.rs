@@ -24,7 +24,6 @@ impl Gate {
     pub const OPEN: Self = Self { when: When::Always, busy_from: 0 };
 
     /// A scatter that shares the work with a gather follows it, and need not wait for it to end.
-    /// The other order makes the gather a fifth slower.
     pub fn start_of_scatter(&self) -> Start {
         if self.when == When::Quiet { Start::Early } else { Start::InOrder }
     }

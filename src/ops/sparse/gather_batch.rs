@@ -10,7 +10,7 @@ use super::number::{Spike, Sum};
 use super::product::{CpuKernel, DeviceWeights, Product, Weight, Weights, all_types};
 use super::spikes::DeviceSpikes;
 use super::tasks::{self, Tasks};
-use super::turn::{self, BLOCK, turn};
+use super::turn::{BLOCK, Turn, turn};
 use crate::cuda::{Gpu, Kernel, Start, source};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -53,26 +53,23 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
     })
 }
 
-pub fn launch(
-    product: &Product<Device>,
-    scratch: &Output<Device>,
-    to: Destination,
-    gpu: &Gpu,
-) -> Result<()> {
-    let (spikes, has_bits) = (product.spikes, scratch.dtype() == DType::U32);
+/// The kernel launched last must be the one that does the turn.
+pub fn launch(product: &Product<Device>, turn: Turn, to: Destination, gpu: &Gpu) -> Result<()> {
+    let (spikes, Turn { turned, width, has_bits }) = (product.spikes, turn);
     ensure!(!has_bits || may_have_bits(product.types()), "these spikes cannot be taken as bits");
-    let width = turn::launch(spikes, product.sum, to.gate, scratch, gpu)?;
     let tasks = Tasks::new(&product.structure);
     let parameters = Parameters {
         tasks,
         weights: product.weights(),
         spikes: spikes.on_device(),
         to,
-        turned: scratch.pointer(),
-        width: width as u32,
+        turned,
+        width,
     };
-    let grid =
-        tasks::grid(spikes.vectors.div_ceil(width) * (product.structure.rows + tasks.chunks), gpu);
+    let grid = tasks::grid(
+        spikes.vectors.div_ceil(width as usize) * (product.structure.rows + tasks.chunks),
+        gpu,
+    );
     gpu.launch_with(
         Start::Early,
         kernel(product.types(), has_bits, to.is_exact()),

@@ -11,8 +11,9 @@ use super::gather::{self, Gather};
 use super::gather_batch::{self, GatherBatch};
 use super::product::{Product, ShortColumns};
 use super::scatter::{self, Scatter};
+use super::scatter_tiles;
 use super::spikes::Spikes;
-use super::{scatter_tiles, turn};
+use super::turn::{self, Turn};
 use crate::cuda::{Gpu, Kernel};
 use crate::error::{Result, ensure};
 use crate::xla::{Call, Device, Host, Input, Op, Output, Pool};
@@ -132,14 +133,32 @@ impl Op for Indexed {
                 if is_choice { Gate { when, busy_from: *busy_from as u32 } } else { Gate::OPEN };
             Destination { gate, ..exact.map_or(Destination::new(sums), |exact| exact.to) }
         };
-        if let Some(product) = by_target.as_ref().filter(|_| *busy_from < NEVER) {
-            let launch = if arguments.is_batched { gather_batch::launch } else { gather::launch };
-            launch(product, scratch, to(When::Busy), gpu)?;
-        }
-        if let Some(product) = by_source
-            && !scatter_tiles::launch(product, arguments.cuts, tiles_from, to(When::Quiet), gpu)?
-        {
-            scatter::launch(product, to(When::Quiet), gpu)?;
+        let (quiet, busy) = (to(When::Quiet), to(When::Busy));
+        let try_tiles = |turn| match by_source {
+            Some(product) => {
+                scatter_tiles::launch(product, arguments.cuts, tiles_from, quiet, turn, gpu)
+            }
+            None => Ok(false),
+        };
+        let is_tiled = match by_target.as_ref().filter(|_| *busy_from < NEVER) {
+            Some(product) if arguments.is_batched => {
+                // An idle kernel costs a microsecond, so tiles do the turn if they have no other work.
+                let turn = Turn::new(product.spikes, product.sum, scratch)?;
+                let is_tiled = try_tiles(Some(turn))?;
+                if !is_tiled {
+                    turn.launch(product.spikes, product.sum, busy.gate, gpu)?;
+                }
+                gather_batch::launch(product, turn, busy, gpu)?;
+                is_tiled
+            }
+            Some(product) => {
+                gather::launch(product, scratch, busy, gpu)?;
+                try_tiles(None)?
+            }
+            None => try_tiles(None)?,
+        };
+        if let Some(product) = by_source.as_ref().filter(|_| !is_tiled) {
+            scatter::launch(product, quiet, gpu)?;
         }
         exact.zip(exactly).map_or(Ok(()), |(exact, product)| exact.finish(product, gpu))
     }

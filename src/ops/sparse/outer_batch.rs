@@ -14,7 +14,7 @@ use super::outer::{self, CpuOuter, SUMS, Sides};
 use super::spikes::{DeviceSpikes, Spikes};
 use super::tasks::{self, TEAM, Tasks};
 use super::tiles::{self, Tiling};
-use super::turn::{self, turn};
+use super::turn::{Turn, turn};
 use crate::cuda::{Gpu, Grid, Kernel, source};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -121,13 +121,8 @@ impl Op for OuterBatch {
             return gpu.launch(tile_kernel(tiled[0].dtype()), grid, &parameters);
         }
         scratch.expect_dtype(&[DType::U32])?;
-        turn::launch(
-            if events_are_rows { left } else { right },
-            sums.dtype(),
-            Gate::OPEN,
-            &scratch,
-            gpu,
-        )?;
+        let events = if events_are_rows { left } else { right };
+        Turn::new(events, sums.dtype(), &scratch)?.launch(events, sums.dtype(), Gate::OPEN, gpu)?;
 
         // Most fractions are then one pass.
         let tasks = Tasks::new(&structure);

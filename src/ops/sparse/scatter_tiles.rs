@@ -3,7 +3,8 @@
 use super::destination::{Destination, variants};
 use super::product::{DeviceWeights, Product, all_types};
 use super::tiles::{self, Tiling, is_aligned};
-use crate::cuda::{Gpu, Kernel, source};
+use super::turn::Turn;
+use crate::cuda::{Gpu, Kernel, Start, source};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::xla::{Device, Input};
@@ -15,6 +16,7 @@ struct Parameters {
     tiling: Tiling,
     weights: DeviceWeights,
     to: Destination,
+    turn: Turn,
 }
 
 fn kernel([weight, _, sum]: [DType; 3], column: DType, is_exact: usize) -> Kernel {
@@ -32,12 +34,14 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
     )
 }
 
-/// Returns false, and does nothing, if tiles do not suit this product.
+/// Returns false, and does nothing, if tiles do not suit this product. Given a turn, it does that
+/// instead when its gate is shut, and so comes before the gather.
 pub fn launch(
     product: &Product<Device>,
     cuts: Input<Device>,
     least_entries: usize,
     to: Destination,
+    turn: Option<Turn>,
     gpu: &Gpu,
 ) -> Result<bool> {
     if product.sum == DType::F64 || !product.positions.iter().chain([&product.data]).all(is_aligned)
@@ -58,11 +62,8 @@ pub fn launch(
         return Ok(false);
     };
     let kernel = kernel(product.types(), indices.dtype(), to.is_exact());
-    gpu.launch_with(
-        to.gate.start_of_scatter(),
-        kernel,
-        grid,
-        &Parameters { tiling, weights: product.weights(), to },
-    )
-    .map(|()| true)
+    let start = if turn.is_some() { Start::InOrder } else { to.gate.start_of_scatter() };
+    let turn = turn.unwrap_or(Turn::NONE);
+    let parameters = Parameters { tiling, weights: product.weights(), to, turn };
+    gpu.launch_with(start, kernel, grid, &parameters).map(|()| true)
 }

@@ -17,52 +17,57 @@ const THREADS: usize = 256;
 pub const BLOCK: usize = 16;
 const TASK_NEURONS: usize = 256 * BLOCK;
 
-/// `Turn` in the kernel.
+/// `Turn` in `kernels/sparse/turn.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Turn {
+    pub turned: DevicePointer,
+    pub width: u32,
+    pub has_bits: bool,
+}
+
+/// `TurnAlone` in the kernel.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Parameters {
     spikes: DeviceSpikes,
     gate: Gate,
-    turned: DevicePointer,
-    width: u32,
+    turn: Turn,
 }
 
-fn kernel(name: &'static str, sum: DType) -> Kernel {
-    Kernel::new(source!("sparse/turn.cu"), name, &[sum])
+fn kernel(sum: DType) -> Kernel {
+    Kernel::new(source!("sparse/turn.cu"), "turn", &[sum])
 }
 
 pub fn kernels() -> impl Iterator<Item = Kernel> {
-    [DType::F32, DType::F64, DType::I32]
-        .into_iter()
-        .flat_map(|sum| [kernel("turn_values", sum), kernel("turn_bits", sum)])
+    [DType::F32, DType::F64, DType::I32].into_iter().map(kernel)
 }
 
-/// `turned` is `[neurons, words]` of bits, or `[slabs, neurons, width]` of `sum`. Returns the width.
-pub fn launch(
-    spikes: Spikes<Device>,
-    sum: DType,
-    gate: Gate,
-    turned: &Output<Device>,
-    gpu: &Gpu,
-) -> Result<usize> {
-    turned.expect_dtype(&[DType::U32, sum])?;
-    let (name, width, threads) = if turned.dtype() == DType::U32 {
-        turned.expect_len(spikes.size * spikes.vectors.div_ceil(32))?;
-        ("turn_bits", 32, 2 * turned.len())
-    } else {
-        let (_, width) = turned.vectors()?;
-        ensure!([32, 64, 128].contains(&(width * sum.size())), "a slab cannot be {width} wide");
-        turned.expect_len(spikes.size * spikes.vectors.next_multiple_of(width))?;
-        ("turn_values", width, turned.len() * sum.size() / 32)
-    };
-    let parameters = Parameters {
-        spikes: spikes.on_device(),
-        gate,
-        turned: turned.pointer(),
-        width: width as u32,
-    };
-    let grid = Grid::covering(threads.min(gpu.multiprocessors() * 4 * THREADS), THREADS);
-    gpu.launch(kernel(name, sum), grid, &parameters).map(|()| width)
+impl Turn {
+    pub const NONE: Self = Self { turned: DevicePointer::NULL, width: 0, has_bits: false };
+
+    /// `turned` is `[neurons, words]` of bits, or `[slabs, neurons, width]` of `sum`.
+    pub fn new(spikes: Spikes<Device>, sum: DType, turned: &Output<Device>) -> Result<Self> {
+        turned.expect_dtype(&[DType::U32, sum])?;
+        let has_bits = turned.dtype() == DType::U32;
+        let width = if has_bits { 32 } else { turned.vectors()?.1 };
+        ensure!(
+            has_bits || [32, 64, 128].contains(&(width * sum.size())),
+            "a slab cannot be {width} wide"
+        );
+        turned.expect_len(
+            spikes.size * spikes.vectors.div_ceil(width) * if has_bits { 1 } else { width },
+        )?;
+        Ok(Self { turned: turned.pointer(), width: width as u32, has_bits })
+    }
+
+    pub fn launch(self, spikes: Spikes<Device>, sum: DType, gate: Gate, gpu: &Gpu) -> Result<()> {
+        let thread_vectors = if self.has_bits { 16 } else { 32 / sum.size() };
+        let threads =
+            spikes.size * spikes.vectors.next_multiple_of(self.width as usize) / thread_vectors;
+        let grid = Grid::covering(threads.min(gpu.multiprocessors() * 4 * THREADS), THREADS);
+        gpu.launch(kernel(sum), grid, &Parameters { spikes: spikes.on_device(), gate, turn: self })
+    }
 }
 
 /// Fills `turned`, which is `[slabs, size]`, from vectors of `size`. Missing vectors are silent.
