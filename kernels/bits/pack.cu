@@ -12,6 +12,12 @@ struct PackBits {
   u32* words;  // [rows, row_words]
   i64 rows, width, row_words;
   u64 greatest;  // the bits of the greatest value: those from 1 to this are positive
+
+  // In `x`, of a word's first bit.
+  __device__ i64 position_of(i64 word) const {
+    const i64 row = split_off_row(word, row_words);
+    return row * width + 32 * word;
+  }
 };
 
 template <class T, int N>
@@ -30,38 +36,49 @@ __device__ inline u32 positives(Pack<T, N> values, T greatest) {
   return bits;
 }
 
-// Ragged rows start anywhere. A lane then reads the two aligned units that its own lies across.
-template <class T, bool IsRagged>
-__global__ void __launch_bounds__(kThreads) pack_bits(const PackBits<T> p) {
+// The block packs the stretch of `x` from `start`, as if that were one row, and gives each word to
+// `put` with its place.
+template <class T, class Put>
+__device__ inline void pack_stretch(const PackBits<T>& p, i64 start, i64 end, Put put) {
   constexpr int kUnit = 16 / sizeof(T), kLanes = 32 / kUnit;
-  const i64 first = i64(blockIdx.x) * kDepth * kThreads + threadIdx.x, size = p.rows * p.width;
-  Pack<T, kUnit> values[kDepth][2];
-  u32 skipped[kDepth] = {}, kept[kDepth];
+  Pack<T, kUnit> values[kDepth];
 #pragma unroll
   for (int d = 0; d < kDepth; ++d) {
-    i64 position = (first + d * kThreads) * kUnit;
-    if constexpr (IsRagged) {
-      const i64 row = split_off_row(position, 32 * p.row_words);
-      kept[d] = min(max(p.width - position, 0ll), i64(kUnit));
-      position += row * p.width;
-      skipped[d] = u32(position) % kUnit, position -= skipped[d];
-      const i64 rest = skipped[d] + kept[d] > kUnit ? size - position - kUnit : 0;
-      values[d][1] = Pack<T, kUnit>::read(p.x + position + kUnit, rest);
-    }
-    values[d][0] = Pack<T, kUnit>::read(p.x + position, size - position);
+    const i64 position = start + (d * kThreads + threadIdx.x) * kUnit;
+    values[d] = Pack<T, kUnit>::read(p.x + position, end - position);
   }
 #pragma unroll
   for (int d = 0; d < kDepth; ++d) {
-    u32 bits = positives(values[d][0], T(p.greatest));
-    if constexpr (IsRagged) {
-      bits |= positives(values[d][1], T(p.greatest)) << kUnit;
-      bits = bits >> skipped[d] & (1 << kept[d]) - 1;
-    }
-    bits <<= threadIdx.x % kLanes * kUnit;
+    u32 bits = positives(values[d], T(p.greatest)) << threadIdx.x % kLanes * kUnit;
 #pragma unroll
     for (int distance = 1; distance < kLanes; distance *= 2)
       bits |= __shfl_xor_sync(kAllLanes, bits, distance);
-    const i64 word = u64(first + d * kThreads) / kLanes;
-    if (threadIdx.x % kLanes == 0 && word < p.rows * p.row_words) p.words[word] = bits;
+    if (threadIdx.x % kLanes == 0) put((d * kThreads + threadIdx.x) / kLanes, bits);
+  }
+}
+
+// Ragged rows start anywhere, so a block packs an aligned stretch and then cuts its words out of
+// that. It writes one word fewer, which leaves room for the misalignment.
+template <class T, bool IsRagged>
+__global__ void __launch_bounds__(kThreads) pack_bits(const PackBits<T> p) {
+  constexpr int kWords = kDepth * kThreads * 16 / sizeof(T) / 32;
+  const i64 first = i64(blockIdx.x) * (kWords - IsRagged);
+  const u32 count = min(p.rows * p.row_words - first, i64(kWords - IsRagged));
+  if constexpr (!IsRagged) {
+    pack_stretch(p, 32 * first, p.width, [&](u32 word, u32 bits) {
+      if (word < count) p.words[first + word] = bits;
+    });
+  } else {
+    __shared__ u32 stretch[kWords];
+    const i64 start = p.position_of(first) & -i64(16 / sizeof(T));
+    pack_stretch(p, start, p.rows * p.width, [&](u32 word, u32 bits) { stretch[word] = bits; });
+    __syncthreads();
+    for (u32 i = threadIdx.x; i < count; i += kThreads) {
+      i64 word = first + i;
+      const u32 bit = p.position_of(word) - start;
+      split_off_row(word, p.row_words);
+      const u32 kept = word + 1 < p.row_words ? ~0u : (1u << u32(p.width) % 32) - 1;
+      p.words[first + i] = __funnelshift_r(stretch[bit / 32], stretch[bit / 32 + 1], bit) & kept;
+    }
   }
 }

@@ -53,17 +53,29 @@ struct Place {
 
   __device__ void store(const BitMatmul& p, const i32 (&common)[Fragments][4]) const {
     const u32 gain = 1 << u32(p.mode);
-    const i32 columns = p.b.rows - column;
+    const bool has_quads = p.b.rows % 4 == 0 && u64(p.result) % 16 == 0;
     const bool has_pairs = p.b.rows % 2 == 0 && u64(p.result) % 8 == 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (row + 8 * half >= p.a.rows) continue;
+      const i32 columns = row + 8 * half < p.a.rows ? p.b.rows - column : 0;
       const u32 base = (p.mode == Mode::kXnor ? p.k : 0) - gain / 2 * row_ones[half];
       const auto value = [&](int i, int j) -> i32 {
         return gain * common[i][2 * half + j] + base - 2 * column_ones[i][j];
       };
       i32* const result = p.result_row(batch, row + 8 * half) + column;
-      if (has_pairs) {
+      if (has_quads) {
+        // Neighbours trade a pair, so that each has four columns of one of two fragments.
+        const bool is_odd = threadIdx.x % 2;
+#pragma unroll
+        for (int i = 0; i < Fragments; i += 2) {
+          const int2 first{value(i, 0), value(i, 1)}, second{value(i + 1, 0), value(i + 1, 1)};
+          const i32 x = __shfl_xor_sync(kAllLanes, is_odd ? first.x : second.x, 1);
+          const i32 y = __shfl_xor_sync(kAllLanes, is_odd ? first.y : second.y, 1);
+          const int4 quad = is_odd ? int4{x, y, second.x, second.y} : int4{first.x, first.y, x, y};
+          const i32 offset = 8 * i + 6 * is_odd;
+          if (offset < columns) *reinterpret_cast<int4*>(result + offset) = quad;
+        }
+      } else if (has_pairs) {
 #pragma unroll
         for (int i = 0; i < Fragments; ++i) {
           if (8 * i < columns)

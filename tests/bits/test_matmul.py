@@ -60,7 +60,7 @@ def test_every_length(rng, path, k):
         (129, 257, 2000),
         # More tiles than blocks, wide and narrow, and a last band that is short.
         (2300, 4098, 1100),
-        (4300, 3001, 5 * 1024),
+        (4300, 3004, 5 * 1024),
         (20_000, 60, 256),
     ],
     ids=str,

@@ -86,7 +86,7 @@ def test_the_last_of_2_to_the_31_bits_arrives(width):
     rows = 2**15 + 1
     x = jax.jit(lambda: (jnp.arange(rows) == rows - 1)[:, None] & (jnp.arange(width) == width - 1))
     words = jo.pack_bits(x())
-    assert (words[-1, -1], jnp.count_nonzero(words)) == (1 << (width - 1) % 32, 1)
+    assert (int(words[-1, -1]), jnp.count_nonzero(words)) == (1 << (width - 1) % 32, 1)
     bools = np.asarray(jo.unpack_bits(words, width))
     assert (bools[-1, -1], np.count_nonzero(bools)) == (True, 1)
 

@@ -102,7 +102,8 @@ impl Op for Pack {
             row_words: width.div_ceil(32),
             greatest: greatest(x.dtype()),
         };
-        let grid = Grid::covering((32 * words.len() * size).div_ceil(THREAD_BYTES), THREADS);
+        let block_words = THREADS * THREAD_BYTES / size / 32 - usize::from(rows > 1);
+        let grid = Grid::covering(words.len().div_ceil(block_words) * THREADS, THREADS);
         gpu.launch(kernel(UNSIGNED[size.ilog2() as usize], rows > 1), grid, &parameters)
     }
 
