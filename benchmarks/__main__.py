@@ -10,13 +10,23 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import bits, encoding, linear, networks, plots, products, startup, training
+from benchmarks import (
+    bits,
+    circuits,
+    connectivity,
+    encoding,
+    linear,
+    networks,
+    plots,
+    products,
+    startup,
+    training,
+)
 from benchmarks.harness import Timing, measure
 
 # A new op adds its cases here.
-CASES = [
-    case for kind in (networks, products, training, encoding, linear, bits) for case in kind.CASES
-]
+KINDS = networks, circuits, connectivity, products, training, encoding, linear, bits
+CASES = [case for kind in KINDS for case in kind.CASES]
 
 
 def describe_machine() -> str:

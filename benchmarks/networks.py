@@ -18,15 +18,25 @@ EXACT_STEPS = 100
 RATES_HZ = 15, 30
 
 
+def check_rate(steps: int, result: Any) -> None:
+    """The result ends with each neuron's count of spikes."""
+    rate = float(result[-1].mean()) / (steps * coba.DT / 1000)
+    if not RATES_HZ[0] < rate < RATES_HZ[1]:
+        raise WrongResult(f"the network fired at {rate:.1f} Hz")
+
+
+def _by_scipy(g: Any, spikes: jax.Array, W: Any) -> Any:
+    return g + np.asarray(spikes) @ W
+
+
 def _trial(neurons: int, steps: int, unroll: int) -> Trial:
     rng = np.random.default_rng(0)
-    excitatory, inhibitory = (W.to_scipy_sparse() for W in coba.connect(neurons, rng))
-    matrices = excitatory.sorted_indices(), inhibitory.sorted_indices()
+    matrices = [W.to_scipy_sparse() for W in coba.connect(neurons, rng)]
     start = coba.initial_state(neurons, rng)
 
     expected = start
     for _ in range(EXACT_STEPS):
-        expected, _ = coba.step(expected, *matrices, lambda g, s, W: g + np.asarray(s) @ W)
+        expected, _ = coba.step(expected, matrices[0], matrices[1], _by_scipy)
 
     def prepare(route: Route) -> Callable[[], Any]:
         @partial(jax.jit, static_argnums=0)
@@ -44,11 +54,6 @@ def _trial(neurons: int, steps: int, unroll: int) -> Trial:
         check_close(np.stack([early.ge, early.gi]), np.stack([expected.ge, expected.gi]), 1e-2)
         return route.in_context(partial(run, steps, start, *converted))
 
-    def check(result: Any) -> None:
-        rate = float(result[1].mean()) / (steps * coba.DT / 1000)
-        if not RATES_HZ[0] < rate < RATES_HZ[1]:
-            raise WrongResult(f"the network fired at {rate:.1f} Hz")
-
     shape = neurons, neurons
     by_hand = [
         transposed_by_hand(route)
@@ -56,7 +61,8 @@ def _trial(neurons: int, steps: int, unroll: int) -> Trial:
         if route.name in ("plain", "CSR") and route.library != "jax.sparse"
     ]
     routes = scatter_routes(shape) + by_hand
-    return Trial(steps, [Contender(r.library, r.name, partial(prepare, r)) for r in routes], check)
+    contenders = [Contender(r.library, r.name, partial(prepare, r)) for r in routes]
+    return Trial(steps, contenders, partial(check_rate, steps))
 
 
 CASES = [

@@ -34,6 +34,21 @@ class State(NamedTuple):
     steps_since_spike: jax.Array
 
 
+def fire(state: State) -> tuple[State, jax.Array]:
+    """One step of the neurons alone, and their spikes."""
+    v, ge, gi, steps_since_spike = state
+    is_free = steps_since_spike >= REFRACTORY_STEPS
+    current = (REST - v) - ge * v + gi * (INHIBITORY_REVERSAL - v) + DRIVE
+    v = jnp.where(is_free, v + DT / TAU_MEMBRANE * current, v)
+    spikes = is_free & (v > THRESHOLD)
+    return State(
+        v=jnp.where(spikes, REST, v),
+        ge=ge * (1 - DT / TAU_EXCITATORY),
+        gi=gi * (1 - DT / TAU_INHIBITORY),
+        steps_since_spike=jnp.where(spikes, 1, steps_since_spike + 1),
+    ), spikes
+
+
 # Adds the spikes of one population to a conductance: `(g, spikes, W)` to `g + spikes @ W`.
 Deliver = Callable[..., jax.Array]
 
@@ -41,18 +56,11 @@ Deliver = Callable[..., jax.Array]
 def step(
     state: State, excitatory: jo.CSR, inhibitory: jo.CSR, deliver: Deliver = jo.accumulate
 ) -> tuple[State, jax.Array]:
-    v, ge, gi, steps_since_spike = state
-    is_free = steps_since_spike >= REFRACTORY_STEPS
-    current = (REST - v) - ge * v + gi * (INHIBITORY_REVERSAL - v) + DRIVE
-    v = jnp.where(is_free, v + DT / TAU_MEMBRANE * current, v)
-    spikes = is_free & (v > THRESHOLD)
-
-    split = v.size * 4 // 5
-    return State(
-        v=jnp.where(spikes, REST, v),
-        ge=deliver(ge * (1 - DT / TAU_EXCITATORY), spikes[:split], excitatory),
-        gi=deliver(gi * (1 - DT / TAU_INHIBITORY), spikes[split:], inhibitory),
-        steps_since_spike=jnp.where(spikes, 1, steps_since_spike + 1),
+    state, spikes = fire(state)
+    split = spikes.size * 4 // 5
+    return state._replace(
+        ge=deliver(state.ge, spikes[:split], excitatory),
+        gi=deliver(state.gi, spikes[split:], inhibitory),
     ), spikes
 
 
@@ -67,10 +75,8 @@ def initial_state(neurons: int, rng: np.random.Generator) -> State:
 
 def connect(neurons: int, rng: np.random.Generator) -> tuple[jo.CSR, jo.CSR]:
     def projection(sources: int, weight: float) -> jo.CSR:
-        lengths = rng.binomial(neurons, SYNAPSES_PER_NEURON / neurons, sources)
-        indptr = np.concatenate([[0], np.cumsum(lengths)])
-        indices = rng.integers(neurons, size=indptr[-1], dtype=np.int32)
-        return jo.CSR((np.float32(weight), indices, indptr), shape=(sources, neurons))
+        key, p = jax.random.key(rng.integers(2**31)), SYNAPSES_PER_NEURON / neurons
+        return jo.connect.fixed_probability(key, (sources, neurons), p, np.float32(weight))
 
     split = neurons * 4 // 5
     return projection(split, EXCITATORY_WEIGHT), projection(neurons - split, INHIBITORY_WEIGHT)

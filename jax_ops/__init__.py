@@ -1,5 +1,6 @@
 """Event-driven operations for spiking networks in JAX, on CUDA and CPU."""
 
+from jax_ops import connect
 from jax_ops._bits.linear import binary_linear
 from jax_ops._bits.matmul import bit_matmul
 from jax_ops._bits.pack import pack_bits, unpack_bits
@@ -14,17 +15,26 @@ from jax_ops._sparse.functions import accumulate, event_csrmm, event_csrmv
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._sparse.packed import PackedSpikes
 from jax_ops._surrogate import spike
+from jax_ops._synapse.delay import deliver_delayed
+from jax_ops._synapse.low_rank import LowRank
+from jax_ops._synapse.procedural import Procedural
+from jax_ops._synapse.ring import take_arrivals
+from jax_ops._synapse.update import update_on_post, update_on_pre
 
 __all__ = [
     "CSC",
     "CSR",
+    "LowRank",
     "PackedSpikes",
+    "Procedural",
     "QuantizedInt8",
     "__version__",
     "accumulate",
     "binary_linear",
     "bit_matmul",
+    "connect",
     "decode_spikes",
+    "deliver_delayed",
     "delta_code",
     "dynamic_spikes",
     "encode_spikes",
@@ -40,5 +50,8 @@ __all__ = [
     "spike",
     "spike_linear",
     "steps_needed",
+    "take_arrivals",
     "unpack_bits",
+    "update_on_post",
+    "update_on_pre",
 ]

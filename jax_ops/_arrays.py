@@ -113,6 +113,35 @@ def as_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def as_key(key: Any) -> jax.Array:
+    """One random key, typed or raw."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    is_typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if not (shape == () if is_typed else dtype == np.uint32 and np.ndim(key) == 1):
+        got = type(key).__name__ if dtype is None else f"{dtype} of shape {shape}"
+        raise TypeError(f"key must be one key, such as jax.random.key(0), got {got}")
+    return key
+
+
+def as_interval(name: str, value: Any, dtype: np.dtype, may_be_open: bool = False) -> jax.Array:
+    """`(low, high)` as an array. If it may be open, an end may be infinite or None."""
+    is_pair = len(value) == 2 if isinstance(value, tuple | list) else np.shape(value) == (2,)
+    if not is_pair:
+        raise TypeError(f"{name} must be (low, high), got {value!r}")
+    given = zip(value, (-np.inf, np.inf), strict=True)
+    ends = [as_array(name, most if end is None and may_be_open else end) for end, most in given]
+    if any(end.ndim for end in ends):
+        raise ValueError(f"{name} must be two scalars, got shapes {[end.shape for end in ends]}")
+    if not all(map(is_concrete, ends)):
+        return jnp.stack([to_jax(name, end, dtype) for end in ends])
+    low, high = map(float, ends)
+    if not (low <= high and (may_be_open or high - low <= float(jnp.finfo(dtype).max))):
+        kind = "numbers" if may_be_open else "finite"
+        raise ValueError(f"{name} must be {kind} with low <= high, got ({low}, {high})")
+    with np.errstate(over="ignore"):
+        return jnp.asarray(np.array([low, high], dtype))
+
+
 def to_jax(name: str, array: AnyArray, dtype: Any = None) -> jax.Array:
     """As a strongly typed JAX array of `dtype`, or of JAX's version of its own.
 

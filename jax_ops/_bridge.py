@@ -44,9 +44,19 @@ def call_in_place(
     **attributes: int,
 ) -> jax.Array:
     """Calls a handler that updates one array in its own buffer. XLA supplies the scratch."""
-    results = [jax.ShapeDtypeStruct(updated.shape, updated.dtype), *scratch]
+    return call_in_place_with_results(op, inputs, updated, scratch, **attributes)[0]
+
+
+def call_in_place_with_results(
+    op: str,
+    inputs: Inputs,
+    updated: jax.Array,
+    others: Sequence[jax.ShapeDtypeStruct],
+    **attributes: int,
+) -> list[jax.Array]:
+    results = [jax.ShapeDtypeStruct(updated.shape, updated.dtype), *others]
     handler = jax.ffi.ffi_call(target_name(op), results, input_output_aliases={len(inputs): 0})
-    return handler(*_filled(inputs), updated, **_as_int64(attributes))[0]
+    return list(handler(*_filled(inputs), updated, **_as_int64(attributes)))
 
 
 def _register() -> None:

@@ -1,5 +1,6 @@
 """Turns an op's kernels and rules into a JAX primitive."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +14,13 @@ from jax.interpreters import ad, batching, mlir, xla
 
 Rule = Callable[..., Any]
 Axes = Sequence[int | None]
+
+# A cached rule sees no program around it. JAX calls this option temporary.
+_IN_CONTEXT: dict[str, Any] = (
+    {"cacheable": False}
+    if "cacheable" in inspect.signature(mlir.register_lowering).parameters
+    else {}
+)
 
 
 class Op:
@@ -30,6 +38,8 @@ class Op:
         batch: `(operands, axes)` to the result and its mapped axis, or to None where the kernel
             cannot batch those operands, and is to be run in a loop.
         multiple_results: Whether results, and their avals and tangents, come as lists.
+        lower: From `native`, with its platform given, to a lowering rule that looks at the program
+            around it.
     """
 
     def __init__(
@@ -43,6 +53,7 @@ class Op:
         transpose: Rule | None = None,
         batch: Rule | None = None,
         multiple_results: bool = False,
+        lower: Callable[[Rule], Rule] | None = None,
     ) -> None:
         self._primitive = primitive = Primitive(name)
         primitive.multiple_results = multiple_results
@@ -50,8 +61,11 @@ class Op:
         primitive.def_abstract_eval(abstract)
         mlir.register_lowering(primitive, mlir.lower_fun(reference, multiple_results))
         for platform in ("cpu", "cuda"):
-            lowering = mlir.lower_fun(partial(native, platform), multiple_results)
-            mlir.register_lowering(primitive, lowering, platform=platform)
+            run = partial(native, platform)
+            lowering = lower(run) if lower else mlir.lower_fun(run, multiple_results)
+            mlir.register_lowering(
+                primitive, lowering, platform=platform, **(_IN_CONTEXT if lower else {})
+            )
         ad.primitive_jvps[primitive] = partial(self._jvp, jvp)
         if transpose is not None:
             ad.primitive_transposes[primitive] = partial(self._transpose, transpose)
@@ -98,6 +112,16 @@ def aval_like(aval: Any, shape: Sequence[int], dtype: Any) -> Any:
     """An aval of any rank that varies over the same mesh axes as `aval`."""
     whole = aval.sharding.update(spec=jax.sharding.PartitionSpec())
     return aval.update(shape=tuple(shape), dtype=np.dtype(dtype), weak_type=False, sharding=whole)
+
+
+def stacked(operands: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:
+    """Each with the mapped axis first, and repeated along it if it has none."""
+    pairs = list(zip(operands, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    return [
+        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in pairs
+    ]
 
 
 def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:

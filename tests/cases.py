@@ -34,6 +34,10 @@ def densify(data, indices, indptr):
     return (jax.nn.one_hot(rows, ROWS).T * data) @ jax.nn.one_hot(indices, COLUMNS)
 
 
+def floats(*shape):
+    return lambda rng: rng.normal(size=shape).astype(np.float32)
+
+
 def straight_through(value, x):
     return x + jax.lax.stop_gradient(value - x)
 
@@ -118,6 +122,83 @@ def prepared(case, deterministic):
     return replace(case, name=f"{case.name}, prepared", op=op)
 
 
+SLOTS = 3
+
+
+def delayed_case(name, batch, **options):
+    """Arrivals of one step, and the ring that is left."""
+    plain = sparse_case(name, None, None, (*batch, SLOTS, COLUMNS), (*batch, ROWS), **options)
+
+    def draw(rng):
+        *arrays, ring, s = plain.draw(rng)
+        delays, step = rng.integers(SLOTS, size=ENTRIES, dtype=np.int8), rng.integers(-9, 9)
+        return *arrays, delays, np.float32(ring), np.array(step, np.int32), s
+
+    def op(data, indices, indptr, delays, ring, step, s):
+        W = jo.CSR((data, indices, indptr), shape=SHAPE)
+        # `prepare` moves entries, and their delays must follow.
+        delays = jo.CSR((delays, indices, indptr), shape=SHAPE).data
+        arrived, ring = jo.take_arrivals(jo.deliver_delayed(ring, step, s, W, delays), step)
+        return ring + jnp.sin(arrived)[..., None, :]
+
+    def dense(data, indices, indptr, delays, ring, step, s):
+        lands = [(step + delays) % SLOTS == slot for slot in range(SLOTS)]
+        ring += jnp.stack([s @ densify(data * here, indices, indptr) for here in lands], -2)
+        is_now = jnp.arange(SLOTS)[:, None] == step % SLOTS
+        return ring * ~is_now + jnp.sin((ring * is_now).sum(-2, keepdims=True))
+
+    return Case(name, op, dense, draw)
+
+
+def update_case(name, on_post, batch=()):
+    sizes = (ROWS, COLUMNS) if on_post else (COLUMNS, ROWS)
+    plain = sparse_case(name, None, None, *((*batch, size) for size in sizes), spikes=bool)
+
+    def draw(rng):
+        *arrays, values, s = plain.draw(rng)
+        return *arrays, np.float32(rng.uniform([-1, 0.5], [-0.5, 1])), floats(*values.shape)(rng), s
+
+    def op(data, indices, indptr, bounds, values, s):
+        update = jo.update_on_post if on_post else jo.update_on_pre
+        return update(jo.CSR((data, indices, indptr), shape=SHAPE), s, values, bounds).todense()
+
+    def dense(data, indices, indptr, bounds, values, s):
+        rows = (jnp.arange(ENTRIES)[:, None] >= indptr[1:]).sum(axis=1)
+        own, other = (indices, rows) if on_post else (rows, indices)
+        fired, values = jnp.atleast_2d(s)[:, own], jnp.atleast_2d(values)[:, other]
+        changed = jnp.clip(data + (fired * values).sum(0), bounds[0], bounds[1])
+        return densify(jnp.where(fired.any(0), changed, data), indices, indptr)
+
+    return Case(name, op, dense, draw)
+
+
+def low_rank_case(name, product, *shapes):
+    return sparse_case(
+        name,
+        lambda W, U, V, *rest: product(jo.LowRank(W, U, V), *rest),
+        lambda W, U, V, *rest: product(W * (U @ V.T), *rest),
+        (ROWS, 2),
+        (COLUMNS, 2),
+        *shapes,
+        weights=(),
+    )
+
+
+def with_unit_weights(case):
+    """The first argument becomes a factor on the result."""
+    unit = lambda function: lambda gain, *args: gain * function(np.float32(1), *args)
+    return replace(case, op=unit(case.op), dense=unit(case.dense))
+
+
+SPARSE_CASES += [
+    delayed_case("delays", ()),
+    delayed_case("delays of a bool batch, shared", (2,), weights=(), spikes=bool),
+    update_case("update_on_pre", on_post=False),
+    update_case("update_on_post", on_post=True),
+    update_case("update_on_post of a batch", on_post=True, batch=(3,)),
+    with_unit_weights(low_rank_case("batch @ low rank", left, (3, ROWS))),
+    with_unit_weights(low_rank_case("low rank @ s", right, (COLUMNS,))),
+]
 SPARSE_CASES += [
     prepared(case, deterministic=i % 2 == 0)
     for i, case in enumerate(SPARSE_CASES)
@@ -162,10 +243,6 @@ def dense_delta(threshold, x):
         train.append(1 * (value - level >= threshold) - 1 * (level - value >= threshold))
         level = level + train[-1] * threshold
     return jnp.stack(train) * threshold
-
-
-def floats(*shape):
-    return lambda rng: rng.normal(size=shape).astype(np.float32)
 
 
 def with_scalar(low, high, draw):
@@ -326,4 +403,26 @@ BIT_CASES = [
     ),
 ]
 
-CASES = SPARSE_CASES + ENCODING_CASES + LINEAR_CASES + BIT_CASES
+
+def procedural_case(name, product, weights, *shapes):
+    def draw(rng):
+        operands = [random_spikes(rng, shape, np.float32, rate=0.7) for shape in shapes]
+        return np.array(np.sort(rng.normal(size=2))[weights], np.float32), words(2)(rng), *operands
+
+    def build(weights, key):
+        return jo.Procedural(key, SHAPE, 3, weights)
+
+    return Case(
+        name,
+        lambda weights, key, *rest: product(build(weights, key), *rest),
+        lambda weights, key, *rest: product(build(weights, key).todense(), *rest),
+        draw,
+    )
+
+
+PROCEDURAL_CASES = [
+    procedural_case("batch @ procedural", left, slice(None), (3, ROWS)),
+    procedural_case("shared procedural @ s", right, 0, (COLUMNS,)),
+]
+
+CASES = SPARSE_CASES + PROCEDURAL_CASES + ENCODING_CASES + LINEAR_CASES + BIT_CASES

@@ -1,6 +1,7 @@
 """Random inputs, and references that do not use the library."""
 
 import os
+import pickle
 import re
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+import jax_ops as jo
 from jax_ops._sparse import matrix, prepare
 
 needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
@@ -60,6 +62,31 @@ def random_spikes(rng, shape, dtype=bool, rate=0.4):
     if np.dtype(dtype).kind != "u":
         values = values * rng.choice([-1, 1], shape)
     return (active * values / (1 if np.dtype(dtype).kind in "iu" else 2)).astype(dtype)
+
+
+def packed(s):
+    """With every padding bit set."""
+    padding = np.ones((*s.shape[:-1], -s.shape[-1] % 32), bool)
+    words = np.packbits(np.concatenate([s, padding], -1), -1, bitorder="little").view(np.uint32)
+    return jo.PackedSpikes(words, s.shape[-1])
+
+
+def saved_as(name, state):
+    """A pickle of the public class `name`, as a release with this state wrote it."""
+    return b"\x80\x02cjax_ops\n%b\n)\x81%bb." % (name.encode(), pickle.dumps(state, 2)[2:-1])
+
+
+def random_matrix(rng, lengths, columns, dtype=np.float32):
+    """With weights that sum exactly."""
+    indices, indptr = random_structure(rng, lengths, columns)
+    data = random_spikes(rng, len(indices), dtype, rate=1)
+    return jo.CSR((data, indices, indptr), shape=(len(lengths), columns))
+
+
+def traced_matrix(data, indices, indptr, shape):
+    """Unchecked, as if it had been built under `jit`."""
+    build = lambda *arrays: jo.CSR(arrays, shape=shape)
+    return jax.jit(build)(*map(np.asarray, (data, indices, indptr)))
 
 
 def scipy_matrix(data, indices, indptr, shape):

@@ -3,6 +3,7 @@
 import gzip
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,28 +11,56 @@ import scipy.io
 import scipy.sparse
 
 import jax_ops as jo
-from examples import coba, connectome
+from examples import coba, connectome, stdp
 from tests.support import assert_equal, run_example
 
 PNG = b"\x89PNG"
 
 
-@pytest.mark.many_launches
-def test_coba_matches_brian2_spike_for_spike(reference_data, preparation):
+@pytest.fixture
+def brian2(reference_data):
     with np.load(reference_data("coba_brian2.npz")) as file:
-        brian2 = dict(file)
-    links = scipy.sparse.csr_array(
-        (np.ones(len(brian2["indices"])), brian2["indices"], brian2["indptr"])
-    )
-    excitatory = jo.CSR.from_scipy_sparse(links[:3200]).with_data(coba.EXCITATORY_WEIGHT)
-    inhibitory = jo.CSR.from_scipy_sparse(links[3200:]).with_data(coba.INHIBITORY_WEIGHT)
+        return dict(file)
+
+
+def coba_of(brian2):
+    """The state, and each projection with its delays as weights."""
+    links = scipy.sparse.csr_array((brian2["delay"], brian2["indices"], brian2["indptr"]))
     start = [jnp.asarray(brian2[name], jnp.float32) for name in ("v0", "ge0", "gi0")]
     state = coba.State(*start, jnp.full(4000, coba.REFRACTORY_STEPS, jnp.int32))
+    return state, *map(jo.CSR.from_scipy_sparse, (links[:3200], links[3200:]))
 
-    _, raster = coba.simulate(state, excitatory, inhibitory, steps=1000)
-    expected = sorted(spike for spike in brian2["spikes"].tolist() if spike[0] < 1000)
+
+def assert_same_spikes(raster, spikes):
+    expected = sorted(spike for spike in spikes.tolist() if spike[0] < len(raster))
     assert len(expected) > 5000
     assert np.argwhere(raster).tolist() == expected
+
+
+@pytest.mark.many_launches
+def test_coba_matches_brian2_spike_for_spike(brian2, preparation):
+    state, E, H = coba_of(brian2)
+    projections = E.with_data(coba.EXCITATORY_WEIGHT), H.with_data(coba.INHIBITORY_WEIGHT)
+    assert_same_spikes(coba.simulate(state, *projections, steps=1000)[1], brian2["spikes"])
+
+
+@pytest.mark.many_launches
+def test_delayed_coba_matches_brian2_spike_for_spike(brian2, preparation):
+    state, E, H = coba_of(brian2)
+
+    def advance(carry, step):
+        def arriving(ring, s, W, weight):
+            ring = jo.deliver_delayed(ring, step, s, W.with_data(weight), W.data - 1)
+            return jo.take_arrivals(ring, step)
+
+        state, spikes = coba.fire(carry[0])
+        ge, excitatory = arriving(carry[1], spikes[:3200], E, coba.EXCITATORY_WEIGHT)
+        gi, inhibitory = arriving(carry[2], spikes[3200:], H, coba.INHIBITORY_WEIGHT)
+        return (state._replace(ge=state.ge + ge, gi=state.gi + gi), excitatory, inhibitory), spikes
+
+    ring = jnp.zeros((50, 4000))
+    _, raster = jax.lax.scan(advance, (state, ring, ring), jnp.arange(1000))
+    assert_same_spikes(raster, brian2["spikes_delayed"])
 
 
 def test_fly_connectome_products_equal_scipys(reference_data, rng, preparation):
@@ -54,6 +83,15 @@ def test_coba_example(tmp_path, monkeypatch, capsys):
         coba, monkeypatch, capsys, "--duration", 200, "--plot", tmp_path / "a.png"
     )
     assert 15 < float(re.search(r"mean rate: (\S+) Hz", printed)[1]) < 30
+    assert (tmp_path / "a.png").read_bytes().startswith(PNG)
+
+
+def test_stdp_example_splits_the_weights(tmp_path, python):
+    # In a process of its own, which sanitizers leave out: it launches a million kernels.
+    options = "--duration", 80, "--learning-rate", 0.02, "--plot", tmp_path / "a.png"
+    run = python(stdp.__file__, *options)
+    weak, strong = map(int, re.search(r"at the end: (\d+)%.* (\d+)%", run.stdout).groups())
+    assert weak > 35 and strong > 20 and weak + strong > 60
     assert (tmp_path / "a.png").read_bytes().startswith(PNG)
 
 

@@ -7,25 +7,27 @@ from jax.typing import ArrayLike
 
 from jax_ops._arrays import as_array, as_flag
 from jax_ops._sparse.index import Structure
-from jax_ops._sparse.matrix import CSC, CSR
-from jax_ops._sparse.multiply import multiply
+from jax_ops._sparse.multiply import Matrix, Stored, multiply
 from jax_ops._sparse.packed import PackedSpikes
 from jax_ops._sparse.structure import as_shape, checked
 
 
-def accumulate(y: ArrayLike, s: ArrayLike | PackedSpikes, W: CSR | CSC) -> jax.Array:
+def accumulate(y: ArrayLike, s: ArrayLike | PackedSpikes, W: Matrix) -> jax.Array:
     """`y + s @ W`, added straight into `y`'s buffer.
 
     In a `scan`, or where `y` is donated, this saves clearing a result and adding it. `y` itself is
     never changed. Leading axes broadcast and dtypes promote as they do for `+`.
 
+    >>> from jax_ops import CSR
     >>> W = CSR.fromdense([[0.0, 2.0], [3.0, 0.0]])
     >>> accumulate([10.0, 10.0], [True, False], W).tolist()
     [10.0, 12.0]
     """
-    if not isinstance(W, CSR | CSC):
-        raise TypeError(f"W must be a jax_ops.CSR or CSC, got {type(W).__name__}")
-    return W._multiply(s, on_right=False, initial=as_array("y", y))
+    if not isinstance(W, Matrix):
+        kinds = "CSR or CSC, a LowRank or a Procedural"
+        raise TypeError(f"W must be a jax_ops.{kinds}, got {type(W).__name__}")
+    projection = W._projection(on_right=False)
+    return multiply(projection, s, name="s", on_right=False, initial=as_array("y", y))
 
 
 def event_csrmv(
@@ -80,11 +82,9 @@ def _from_arrays(
     shape = as_shape(shape)
     data, indices, indptr = checked(*arrays, shape)
     return multiply(
-        data,
-        Structure(indices, indptr, shape),
+        Stored(data, Structure(indices, indptr, shape), as_flag("transpose", transpose)),
         spikes,
         name=name,
-        scatter=as_flag("transpose", transpose),
         on_right=name == "B",
         as_event=as_flag("float_as_event", as_event),
     )

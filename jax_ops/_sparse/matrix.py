@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import AnyArray, as_flag, is_float, is_traced, sum_dtype
+from jax_ops._arrays import as_flag, is_float, is_traced, sum_dtype
 from jax_ops._sparse import convert
 from jax_ops._sparse.index import Index, Structure
-from jax_ops._sparse.multiply import multiply
-from jax_ops._sparse.packed import PackedSpikes
+from jax_ops._sparse.multiply import Matrix, Stored
 from jax_ops._sparse.prepare import prepare
 from jax_ops._sparse.structure import (
     Arrays,
@@ -27,7 +26,7 @@ from jax_ops._sparse.structure import (
 _LEAVES = ("data", "indices", "indptr")
 
 
-class _Compressed:
+class _Compressed(Matrix):
     """A sparse matrix, compressed along its rows or its columns."""
 
     _by_row: ClassVar[bool]
@@ -35,9 +34,6 @@ class _Compressed:
     _shape: Shape
     # None until it is prepared.
     _index: Index | None = None
-
-    # Makes NumPy leave `s @ W` to us.
-    __array_ufunc__ = None
 
     def __init__(
         self, arrays: tuple[ArrayLike, ArrayLike, ArrayLike], *, shape: tuple[int, int]
@@ -174,24 +170,11 @@ class _Compressed:
         kind = scipy.sparse.csr_array if self._by_row else scipy.sparse.csc_array
         return kind((data, indices, indptr), shape=self._shape)
 
-    def _multiply(self, s: Any, *, on_right: bool, initial: AnyArray | None = None) -> jax.Array:
+    def _projection(self, on_right: bool) -> Stored:
         data, indices, indptr = conformed(*self._arrays, self._stored_shape)
         index = self._index.conformed(len(indices), self._stored_shape) if self._index else Index()
-        return multiply(
-            data,
-            Structure(indices, indptr, self._stored_shape, index),
-            s,
-            name="s",
-            scatter=on_right != self._by_row,
-            on_right=on_right,
-            initial=initial,
-        )
-
-    def __matmul__(self, s: ArrayLike | PackedSpikes) -> jax.Array:
-        return self._multiply(s, on_right=True)
-
-    def __rmatmul__(self, s: ArrayLike | PackedSpikes) -> jax.Array:
-        return self._multiply(s, on_right=False)
+        structure = Structure(indices, indptr, self._stored_shape, index)
+        return Stored(data, structure, scatter=on_right != self._by_row)
 
     def __repr__(self) -> str:
         name = type(self).__name__

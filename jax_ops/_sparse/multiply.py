@@ -1,65 +1,143 @@
-"""From users' spikes to the product primitive: shape rules, type rules and events."""
+"""From users' spikes to a product primitive: shape rules, type rules and events."""
 
 import math
+from dataclasses import dataclass, field
 from functools import partial, reduce
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_ops._arrays import AnyArray, as_array, is_float, sum_dtype, to_jax
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.packed import PackedSpikes, words_of
 from jax_ops._sparse.product import product
-from jax_ops._sparse.structure import MAX_AXIS
+from jax_ops._sparse.structure import MAX_AXIS, Shape
 from jax_ops._surrogate import with_slope
 
 
+class Projection(Protocol):
+    """One direction of a matrix, as a pytree of checked arrays."""
+
+    @property
+    def shape(self) -> Shape:
+        """Sources and targets."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __call__(self, spikes: jax.Array, sums: jax.Array | None, dtype: np.dtype) -> jax.Array:
+        """`sums` plus the product. Spikes are bool, bits in uint32, or of `dtype`, as `sums` is."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stored:
+    """The `Projection` of a row-compressed matrix. `scatter` says that the rows are the sources."""
+
+    data: jax.Array
+    structure: Structure
+    scatter: bool = field(metadata={"static": True})
+
+    @property
+    def shape(self) -> Shape:
+        return self.structure.shape if self.scatter else self.structure.shape[::-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.data.dtype
+
+    def __call__(self, spikes: jax.Array, sums: jax.Array | None, dtype: np.dtype) -> jax.Array:
+        data = scalar_if_shared(self.data)
+        return product(data, self.structure, spikes, sums, scatter=self.scatter, dtype=dtype)
+
+
+class Matrix:
+    """Whatever spikes can be multiplied by."""
+
+    # Makes NumPy leave `s @ W` to us.
+    __array_ufunc__ = None
+
+    def _projection(self, on_right: bool) -> Projection:
+        """For spikes that stand right of `@`, or left of it."""
+        raise NotImplementedError
+
+    def __matmul__(self, s: ArrayLike | PackedSpikes) -> jax.Array:
+        return multiply(self._projection(on_right=True), s, name="s", on_right=True)
+
+    def __rmatmul__(self, s: ArrayLike | PackedSpikes) -> jax.Array:
+        return multiply(self._projection(on_right=False), s, name="s", on_right=False)
+
+
+def scalar_if_shared(data: jax.Array) -> jax.Array:
+    return data.reshape(()) if data.shape == (1,) else data
+
+
+@dataclass(frozen=True)
+class Spikes:
+    """Users' spikes, once their shape is checked."""
+
+    name: str
+    values: AnyArray
+    is_packed: bool
+    # Of the sources.
+    axis: int
+    batch: tuple[int, ...]
+
+    @classmethod
+    def checked(cls, name: str, spikes: Any, sources: int, on_right: bool = False) -> "Spikes":
+        """Right of `@`, sources run down a matrix's columns."""
+        # Bits can stay packed only along the sources.
+        if isinstance(spikes, PackedSpikes) and on_right and words_of(spikes).ndim > 1:
+            spikes = spikes.unpack()
+        is_packed = isinstance(spikes, PackedSpikes)
+        values = words_of(spikes) if is_packed else as_array(name, spikes)
+        shape = spikes.shape if is_packed else values.shape
+        axis = -2 if on_right and len(shape) > 1 else -1
+        if not shape or shape[axis] != sources:
+            raise ValueError(f"{name} must have {sources} values along axis {axis}, got {shape}")
+        batch = tuple(size for i, size in enumerate(shape) if i != len(shape) + axis)
+        if math.prod(batch) > MAX_AXIS:
+            raise ValueError(f"{name} may hold at most {MAX_AXIS} vectors, got shape {shape}")
+        return cls(name, values, is_packed, axis, batch)
+
+    def result_dtype(self, weights: np.dtype, initial: jax.Array | None) -> np.dtype:
+        """Of their product with such weights, added to `initial`."""
+        dtypes = map(jax.dtypes.canonicalize_dtype, (weights, self.values.dtype))
+        floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)]
+        dtype = reduce(jnp.promote_types, floats) if floats else np.dtype(np.int32)
+        if initial is None:
+            return dtype
+        return jax.dtypes.canonicalize_dtype(jnp.promote_types(initial.dtype, dtype))
+
+    def operand(self, dtype: np.dtype, as_event: bool = False) -> jax.Array:
+        """As primitives take them, for a result of `dtype`."""
+        if self.is_packed:
+            return to_jax(self.name, self.values)
+        values = self.values != 0 if as_event and not is_float(self.values) else self.values
+        return to_jax(self.name, values, bool if values.dtype == bool else sum_dtype(dtype))
+
+
 def multiply(
-    data: jax.Array,
-    structure: Structure,
+    projection: Projection,
     spikes: Any,
     *,
     name: str,
-    scatter: bool,
     on_right: bool,
     as_event: bool = False,
     initial: AnyArray | None = None,
 ) -> jax.Array:
-    """`initial` plus the product of a row-compressed matrix with `spikes`.
-
-    Args:
-        name: What the caller calls `spikes`.
-        scatter: Whether the rows are the sources, and not the columns.
-        on_right: Whether the spikes stand right of `@`, where sources run down a matrix's columns.
-    """
-    sources, targets = structure.shape if scatter else structure.shape[::-1]
-    # Bits can stay packed only along the sources.
-    if isinstance(spikes, PackedSpikes) and on_right and words_of(spikes).ndim > 1:
-        spikes = spikes.unpack()
-    is_packed = isinstance(spikes, PackedSpikes)
-    values = words_of(spikes) if is_packed else as_array(name, spikes)
-    shape = spikes.shape if is_packed else values.shape
-    axis = -2 if on_right and len(shape) > 1 else -1
-    if not shape or shape[axis] != sources:
-        raise ValueError(f"{name} must have {sources} values along axis {axis}, got {shape}")
-    batch = tuple(size for i, size in enumerate(shape) if i != len(shape) + axis)
-    if math.prod(batch) > MAX_AXIS:
-        raise ValueError(f"{name} may hold at most {MAX_AXIS} vectors, got shape {shape}")
-
-    floats = [jax.dtypes.canonicalize_dtype(x.dtype) for x in (data, values) if is_float(x)]
-    dtype = reduce(jnp.promote_types, floats) if floats else np.dtype(np.int32)
+    """`initial` plus the product with `spikes`, which the caller knows as `name`."""
+    sources, targets = projection.shape
+    spikes = Spikes.checked(name, spikes, sources, on_right)
     if initial is not None:
-        _check_initial(initial.shape, batch, targets)
+        _check_initial(initial.shape, spikes.batch, targets)
         initial = to_jax("y", initial)
-        dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(initial.dtype, dtype))
-    if not is_packed:
-        if as_event and not is_float(values):
-            values = values != 0
-        values = to_jax(name, values, bool if values.dtype == bool else sum_dtype(dtype))
-    options = {"scatter": scatter, "axis": axis, "as_event": as_event, "dtype": dtype}
-    return _multiply(data, structure, values, initial, **options)
+    dtype = spikes.result_dtype(projection.dtype, initial)
+    values = spikes.operand(dtype, as_event)
+    return _multiply(projection, values, initial, axis=spikes.axis, as_event=as_event, dtype=dtype)
 
 
 def _check_initial(shape: tuple[int, ...], batch: tuple[int, ...], targets: int) -> None:
@@ -68,30 +146,25 @@ def _check_initial(shape: tuple[int, ...], batch: tuple[int, ...], targets: int)
         raise ValueError(f"y must have the product's shape, {(*batch, targets)}, got {shape}")
 
 
-@partial(jax.jit, static_argnames=["scatter", "axis", "as_event", "dtype"], inline=True)
+@partial(jax.jit, static_argnames=["axis", "as_event", "dtype"], inline=True)
 def _multiply(
-    data: jax.Array,
-    structure: Structure,
+    projection: Projection,
     spikes: jax.Array,
     initial: jax.Array | None,
     *,
-    scatter: bool,
     axis: int,
     as_event: bool,
     dtype: np.dtype,
 ) -> jax.Array:
-    if data.shape == (1,):
-        data = data.reshape(())
     if as_event and is_float(spikes):
         spikes = with_slope((spikes != 0).astype(spikes.dtype), spikes, 1)
     spikes = jnp.moveaxis(spikes, axis, -1)
     summed_in = sum_dtype(dtype)
-    run = partial(product, data, structure, spikes, scatter=scatter, dtype=summed_in)
 
     if initial is None:
-        sums = run()
+        sums = projection(spikes, None, summed_in)
     elif initial.shape[:-1] == spikes.shape[:-1] and dtype.itemsize <= summed_in.itemsize:
-        sums = run(initial.astype(summed_in))
+        sums = projection(spikes, initial.astype(summed_in), summed_in)
     else:  # It broadcasts, or holds 64-bit integers.
-        sums = initial + run()
+        sums = initial + projection(spikes, None, summed_in)
     return jnp.moveaxis(sums, -1, axis).astype(dtype)

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jax_ops._arrays import AnyArray, as_size, to_jax
 from jax_ops._bits.pack import as_words, unpack_reference
+from jax_ops._bridge import unfused
 from jax_ops._sparse.structure import MAX_AXIS
 
 
@@ -84,3 +85,8 @@ def words_of(spikes: PackedSpikes) -> jax.Array:
 def unpacked(spikes: jax.Array, size: int) -> jax.Array:
     """Inside the sparse primitives, uint32 means packed. Other spikes stay as they are."""
     return unpack_reference(spikes, n=size) if spikes.dtype == np.uint32 else spikes
+
+
+def kernel_spikes(platform: str, spikes: jax.Array, size: int) -> jax.Array:
+    """As a handler takes them. Only GPU kernels read bits."""
+    return unfused(platform, unpacked(spikes, size) if platform == "cpu" else spikes)[0]

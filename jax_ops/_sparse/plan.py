@@ -46,6 +46,11 @@ def tiles_from(vectors: int, entries: int, cuts: jax.Array | None) -> int:
     return _LEAST_TILE_ENTRIES if is_even and repays else 0
 
 
+def spare_sums(sources: int, targets: int, entries: int) -> int:
+    """The copies of its sums that let CPU threads share the scatter of a lone vector."""
+    return min(_SPARE_SUMS, min(_SPARE_SUMS * sources, entries // 8) // targets)
+
+
 @dataclass(frozen=True)
 class Plan:
     platform: str
@@ -64,7 +69,9 @@ class Plan:
     @property
     def is_exact(self) -> bool:
         """Other sums have the same bits every time as they are."""
-        return self.index.deterministic and self.platform == "cuda" and self.dtype != np.int32
+        # They fall back on the matrix by target, which only a derivative of delays can lack.
+        is_wanted = self.index.deterministic and (self.index.has_view or not self.scatter)
+        return is_wanted and self.platform == "cuda" and self.dtype != np.int32
 
     @property
     def is_batched(self) -> bool:
@@ -114,7 +121,7 @@ class Plan:
 
     @property
     def scratch(self) -> jax.ShapeDtypeStruct:
-        """Never more than a few values for each source of each vector."""
+        """At most a few values for each source of each vector. `_ordering` needs at least one."""
         if self.is_batched and self.busy_from < NEVER:
             if self.has_bits:
                 return jax.ShapeDtypeStruct((self.sources, -(-self.vectors // 32)), np.uint32)
@@ -129,10 +136,9 @@ class Plan:
         if self.platform == "cuda" and self.busy_from < NEVER:
             words = min(1 << (self.sources // 32).bit_length(), _MOST_FILTER_WORDS)
             return jax.ShapeDtypeStruct((self.vectors, words), np.uint32)
-        if self.platform == "cpu" and self.busy_from > ALWAYS and self.vectors == 1:
-            most = min(_SPARE_SUMS * self.sources, self.entries // 8) // self.targets
-            return jax.ShapeDtypeStruct((min(_SPARE_SUMS, most), self.targets), self.dtype)
-        return jax.ShapeDtypeStruct((0,), self.dtype)
+        is_lone = self.platform == "cpu" and self.busy_from > ALWAYS and self.vectors == 1
+        copies = spare_sums(self.sources, self.targets, self.entries) if is_lone else 0
+        return jax.ShapeDtypeStruct((copies, self.targets) if copies else (1,), self.dtype)
 
     @property
     def exact_scratch(self) -> list[jax.ShapeDtypeStruct]:

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jax_ops._bridge import call_in_place, unfused
+from jax_ops._bridge import call_in_place
 from jax_ops._primitive import Axes, Op, total
 from jax_ops._sparse import outer
 from jax_ops._sparse.index import Structure
-from jax_ops._sparse.packed import unpacked
+from jax_ops._sparse.packed import kernel_spikes, unpacked
 from jax_ops._sparse.plan import ALWAYS, NEVER, Plan
 from jax_ops._sparse.structure import coordinates
 
@@ -76,7 +76,7 @@ def _native(
         return sums
     kind = dtype, scatter, is_dense, spikes.dtype == dtype
     plan = Plan(platform, vectors, sources, targets, entries, *kind, index)
-    (spikes,) = unfused(platform, unpacked(spikes, sources) if platform == "cpu" else spikes)
+    spikes = kernel_spikes(platform, spikes, sources)
     if plan.is_plain and spikes.dtype != np.uint32:
         inputs = [data, structure.indices, structure.indptr, spikes]
         return call_in_place(

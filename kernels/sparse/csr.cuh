@@ -19,6 +19,13 @@ struct Csr {
   }
 
   __device__ bool has_column(i32 column) const { return u32(column) < columns; }
+
+  // Several at once, so that their reads overlap. An entry of -1 gives -1.
+  template <int N>
+  __device__ void read_columns(const i64 (&entries)[N], i32 (&columns)[N]) const {
+#pragma unroll
+    for (int k = 0; k < N; ++k) columns[k] = entries[k] < 0 ? -1 : __ldg(indices + entries[k]);
+  }
 };
 
 // Where a row that begins at `start` leaves the rest of its entries to those who take chunks.

@@ -31,6 +31,7 @@ struct Run {
   i64 start;
   Sum spike;
   u32 vector;
+  u32 row;
   u32 length;
 };
 
@@ -43,7 +44,7 @@ __device__ Run<Sum> run_of_source(const Events& events, i64 source) {
   const i64 start = events.csr.offset(source);
   const i64 end = min(events.csr.offset(source + 1), handover(start, kChunk));
   const Sum spike = as<Sum>(raw_spike);
-  return {start, spike, vector, spike != 0 ? u32(max(end - start, 0ll)) : 0};
+  return {start, spike, vector, u32(source), spike != 0 ? u32(max(end - start, 0ll)) : 0};
 }
 
 // The run that a long row has in a chunk, if that row spiked.
@@ -56,7 +57,7 @@ __device__ Run<Sum> run_of_chunk(const Events& events, i64 chunk) {
   if (row < 0 || row >= csr.rows) return {};
   const Sum spike = as<Sum>(events.spikes.read<Spike>(true, vector * events.spikes.stride + row));
   const i64 length = min(csr.offset(row + 1) - start, kChunk);
-  return {start, spike, vector, spike != 0 ? u32(length) : 0};
+  return {start, spike, vector, u32(row), spike != 0 ? u32(length) : 0};
 }
 
 // Shares the runs that a block's threads offer, one each, evenly among them.
@@ -95,7 +96,7 @@ struct RunPool {
         const u32 place = strip - first_strip[slot] + k * strips_in(run);
         entries[k] = place < run.length ? run.start + place : -1;
       }
-      visit(run.vector, run.spike, entries);
+      visit(run, entries);
     }
     __syncthreads();
   }
@@ -106,7 +107,7 @@ struct RunPool {
   __device__ static u32 count_of(u32 tally) { return tally & ((1 << kCountBits) - 1); }
 };
 
-// Calls `visit(vector, spike, entries)` with up to kStrip entries of one row; -1 marks a gap.
+// Calls `visit(run, entries)` with up to kStrip entries of one run; -1 marks a gap.
 template <class Sum, class Spike, class Visit>
 __device__ void for_each_event(const Events& events, Visit visit) {
   __shared__ RunPool<Sum> pool;

@@ -11,13 +11,10 @@ struct Outer {
 template <class Left, class Right, class Sum>
 __global__ void __launch_bounds__(kThreads, 6) outer(const Outer<Right, Sum> p) {
   const Csr& csr = p.events.csr;
-  for_each_event<Sum, Left>(p.events, [&](u32 vector, Sum left, const i64(&entries)[kStrip]) {
-    const Right* right = p.right + i64(vector) * csr.columns;
+  for_each_event<Sum, Left>(p.events, [&](const Run<Sum>& run, const i64(&entries)[kStrip]) {
+    const Right* right = p.right + i64(run.vector) * csr.columns;
     i32 columns[kStrip];
-#pragma unroll
-    for (int k = 0; k < kStrip; ++k) {
-      columns[k] = entries[k] < 0 ? -1 : __ldg(csr.indices + entries[k]);
-    }
+    csr.read_columns(entries, columns);
     Right values[kStrip];
 #pragma unroll
     for (int k = 0; k < kStrip; ++k) {
@@ -25,7 +22,7 @@ __global__ void __launch_bounds__(kThreads, 6) outer(const Outer<Right, Sum> p) 
     }
 #pragma unroll
     for (int k = 0; k < kStrip; ++k) {
-      if (values[k] != Right()) atomicAdd(p.sums + entries[k], left * as<Sum>(values[k]));
+      if (values[k] != Right()) atomicAdd(p.sums + entries[k], run.spike * as<Sum>(values[k]));
     }
   });
 }

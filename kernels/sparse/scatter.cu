@@ -16,18 +16,16 @@ __global__ void __launch_bounds__(kThreads, IsExact ? 4 : 6) scatter(const Scatt
   if (!p.to.gate.template is_open<Sum>(p.events.spikes)) return;
   const Csr& csr = p.events.csr;
   const Adder<Sum, IsExact> adder(p.to);
-  for_each_event<Sum, Spike>(p.events, [&](u32 vector, Sum spike, const i64(&entries)[kStrip]) {
+  for_each_event<Sum, Spike>(p.events, [&](const Run<Sum>& run, const i64(&entries)[kStrip]) {
     i32 columns[kStrip];
     Weight weights[kStrip];
-#pragma unroll
-    for (int k = 0; k < kStrip; ++k) {
-      columns[k] = entries[k] < 0 ? -1 : __ldg(csr.indices + entries[k]);
-    }
+    csr.read_columns(entries, columns);
     p.weights.read(entries, weights);
-    const i64 first = i64(vector) * csr.columns;
+    const i64 first = i64(run.vector) * csr.columns;
 #pragma unroll
     for (int k = 0; k < kStrip; ++k) {
-      if (csr.has_column(columns[k])) adder.add(first + columns[k], as<Sum>(weights[k]) * spike);
+      if (csr.has_column(columns[k]))
+        adder.add(first + columns[k], as<Sum>(weights[k]) * run.spike);
     }
   });
 }

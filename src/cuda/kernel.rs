@@ -44,6 +44,7 @@ pub(super) const HEADERS: &[Source] = &[
     source!("sparse/tile_sums.cuh"),
     source!("sparse/tiles.cuh"),
     source!("sparse/turn.cuh"),
+    source!("synapse/ring.cuh"),
     source!("tensor/ampere.cuh"),
     source!("tensor/hopper.cuh"),
     source!("tensor/shared.cuh"),

@@ -5,6 +5,7 @@ mod encode;
 mod fault;
 mod quant;
 mod sparse;
+mod synapse;
 
 use crate::xla::Target;
 
@@ -15,6 +16,11 @@ pub static TARGETS: &[Target] = &[
     Target::of::<sparse::Indexed>(),
     Target::of::<sparse::OuterBatch>(),
     Target::of::<sparse::OuterView>(),
+    Target::of::<synapse::Delay>(),
+    Target::of::<synapse::Arrivals>(),
+    Target::of::<synapse::Update>(),
+    Target::of::<synapse::LowRank>(),
+    Target::of::<synapse::Procedural>(),
     Target::of::<encode::Round>(),
     Target::of::<encode::Encode>(),
     Target::of::<encode::Decode>(),

@@ -11,6 +11,7 @@ type Buffers<'a, Memory, const I: usize, const O: usize> =
 
 pub struct Call<'a, Memory> {
     frame: &'a CallFrame,
+    skipped: usize,
     memory: PhantomData<Memory>,
 }
 
@@ -18,7 +19,7 @@ impl<'a, Memory> Call<'a, Memory> {
     /// # Safety
     /// The frame's buffers must be in `Memory`, and this must be the frame's only `Call`.
     pub(super) unsafe fn new(frame: &'a CallFrame) -> Self {
-        Self { frame, memory: PhantomData }
+        Self { frame, skipped: 0, memory: PhantomData }
     }
 
     pub fn integer(&self, name: &str) -> Result<i64> {
@@ -40,6 +41,11 @@ impl<'a, Memory> Call<'a, Memory> {
         Ok(self.size(name, 0..=1)? == 1)
     }
 
+    /// Has `buffers` leave out the first operands.
+    pub fn skipping(self, skipped: usize) -> Self {
+        Self { skipped, ..self }
+    }
+
     /// Takes the buffers, under the names that errors will use.
     ///
     /// The first `in_place` outputs are also the last operands, and start with their values.
@@ -49,17 +55,19 @@ impl<'a, Memory> Call<'a, Memory> {
         outputs: [&'static str; O],
         in_place: usize,
     ) -> Result<Buffers<'a, Memory, I, O>> {
-        let expected = (I + in_place, O);
+        let first = self.skipped;
+        let expected = (first + I + in_place, O);
         let got = (shim::operand_count(self.frame), shim::result_count(self.frame));
         ensure!(got == expected, "expected {expected:?} operands and results, got {got:?}");
 
-        let inputs = self.read(inputs, shim::operand)?;
+        let inputs = self.read(inputs, |frame, i| shim::operand(frame, first + i))?;
         let outputs = self.read(outputs, shim::result)?;
         for (i, output) in outputs.iter().enumerate() {
             let name = output.name();
             if i < in_place {
-                let [initial] = self.read([name], |frame, _| shim::operand(frame, I + i))?;
-                ensure!(initial.is_same_array(output), "{name} must alias operand {}", I + i);
+                let place = first + I + i;
+                let [initial] = self.read([name], |frame, _| shim::operand(frame, place))?;
+                ensure!(initial.is_same_array(output), "{name} must alias operand {place}");
             }
             for other in inputs.iter().chain(&outputs[..i]) {
                 ensure!(!output.overlaps(other), "{name} must not overlap {}", other.name());

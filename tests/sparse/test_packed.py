@@ -8,14 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ops as jo
-from tests.support import assert_equal, entry_rows, raises_each, random_structure
-
-
-def packed(s):
-    """With every padding bit set."""
-    padding = np.ones((*s.shape[:-1], -s.shape[-1] % 32), bool)
-    words = np.packbits(np.concatenate([s, padding], -1), -1, bitorder="little").view(np.uint32)
-    return jo.PackedSpikes(words, s.shape[-1])
+from tests.support import assert_equal, entry_rows, packed, raises_each, random_structure, saved_as
 
 
 @jax.jit
@@ -69,7 +62,7 @@ def test_a_packed_train_feeds_a_scan(rng):
 
 def test_pickle_format():
     state = {"words": jnp.uint32([5]), "size": 3}
-    saved = b"\x80\x02cjax_ops\nPackedSpikes\n)\x81%bb." % pickle.dumps(state, 2)[2:-1]
+    saved = saved_as("PackedSpikes", state)
     for spikes in pickle.loads(saved), pickle.loads(pickle.dumps(pickle.loads(saved))):
         assert_equal(spikes.unpack(), [1, 0, 1])
 

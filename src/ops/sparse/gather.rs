@@ -126,10 +126,10 @@ impl Op for Gather {
     const NAME: &'static str = "csr_gather";
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        let Some((product, outputs)) = Product::plain(call, Sources::Columns)? else {
+        let Some((product, [sums, _])) = Product::plain(call, Sources::Columns)? else {
             return Ok(());
         };
-        product.run::<Self>(outputs, pool)
+        product.run(Self, sums, pool)
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
@@ -156,11 +156,11 @@ impl Op for Gather {
 impl CpuKernel for Gather {
     /// Threads share each vector of a large matrix, and take whole vectors of a small one.
     fn run<W: Weight<A>, S: Spike<A>, A: Sum>(
+        self,
         csr: Csr,
         weights: Weights<W>,
         spikes: &[S],
         sums: &mut [A],
-        _scratch: Output<Host>,
         pool: &Pool,
     ) -> Result<()> {
         let all = 0..csr.indices.len();

@@ -23,7 +23,9 @@ const TASK_ENTRIES: usize = 1 << 14;
 const CACHED_BYTES: usize = 1 << 19;
 const ENTRIES_AHEAD: usize = 12;
 
-pub struct GatherBatch;
+pub struct GatherBatch<'a> {
+    pub scratch: Output<'a, Host>,
+}
 
 /// `GatherBatch` in the kernel.
 #[derive(Clone, Copy)]
@@ -78,15 +80,16 @@ pub fn launch(product: &Product<Device>, turn: Turn, to: Destination, gpu: &Gpu)
     )
 }
 
-impl CpuKernel for GatherBatch {
+impl CpuKernel for GatherBatch<'_> {
     fn run<W: Weight<A>, S: Spike<A>, A: Sum>(
+        self,
         csr: Csr,
         weights: Weights<W>,
         spikes: &[S],
         sums: &mut [A],
-        scratch: Output<Host>,
         pool: &Pool,
     ) -> Result<()> {
+        let scratch = self.scratch;
         let (vectors, (_, width)) = (spikes.len() / csr.columns, scratch.vectors()?);
         ensure!([8, 32].contains(&width), "a slab cannot be {width} vectors wide");
         scratch.expect_len(vectors.next_multiple_of(width) * csr.columns)?;

@@ -10,7 +10,7 @@ use super::exact::{self, Exact};
 use super::gather::{self, Gather};
 use super::gather_batch::{self, GatherBatch};
 use super::product::{Product, ShortColumns};
-use super::scatter::{self, Scatter};
+use super::scatter;
 use super::scatter_tiles;
 use super::spikes::Spikes;
 use super::turn::{self, Turn};
@@ -109,12 +109,10 @@ impl Op for Indexed {
             (Some(product), _)
                 if busy_from == NEVER || product.active_thousandths()? < busy_from =>
             {
-                product.run::<Scatter>([sums, scratch], pool)
+                product.run(scatter::OnCpu { scratch }, sums, pool)
             }
-            (_, Some(product)) if is_batched => product.run::<GatherBatch>([sums, scratch], pool),
-            (_, product) => {
-                product.expect("`new` has checked").run::<Gather>([sums, scratch], pool)
-            }
+            (_, Some(product)) if is_batched => product.run(GatherBatch { scratch }, sums, pool),
+            (_, product) => product.expect("`new` has checked").run(Gather, sums, pool),
         }
     }
 

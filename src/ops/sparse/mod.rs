@@ -1,20 +1,21 @@
 //! Products of a CSR matrix with spikes, and their weight gradient.
 
-mod csr;
+pub(super) mod csr;
 mod destination;
-mod events;
+pub(super) mod events;
 mod exact;
 mod gather;
 mod gather_batch;
 mod indexed;
-mod number;
+pub(super) mod number;
 mod outer;
 mod outer_batch;
 mod outer_view;
-mod product;
+pub(super) mod parts;
+pub(super) mod product;
 mod scatter;
 mod scatter_tiles;
-mod spikes;
+pub(super) mod spikes;
 mod tasks;
 mod tiles;
 mod turn;

@@ -6,7 +6,7 @@ use std::{array, iter};
 
 use super::csr::{Csr, Structure, column};
 use super::events::{self, Events};
-use super::number::{Spike, Sum};
+use super::number::{FLOAT_SUMS, Spike, Sum};
 use super::spikes::Spikes;
 use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::{Bool, DType};
@@ -19,8 +19,6 @@ const LEAST_TASK_WIDTH: usize = 1 << 12;
 
 /// Entries that the CPU adds to at a time.
 const LANES: usize = 4;
-
-pub const SUMS: [DType; 2] = [DType::F32, DType::F64];
 
 pub struct Outer;
 
@@ -41,7 +39,7 @@ impl<'a, Memory: Copy> Sides<'a, Memory> {
         let structure = Structure::new(indices, indptr, left.sizes(), right.sizes())?;
         let (entries, (_, got)) = (structure.entries, sums.vectors()?);
         ensure!(got == entries, "sums must have {entries} values, got {got}");
-        sums.expect_dtype(&SUMS)?;
+        sums.expect_dtype(&FLOAT_SUMS)?;
         left.buffer.expect_dtype(&[DType::Bool, DType::U32, sums.dtype()])?;
         right.buffer.expect_dtype(&[DType::Bool, DType::U32, sums.dtype()])?;
         Ok(Self { structure, left, right })
@@ -96,7 +94,7 @@ impl Op for Outer {
     fn kernels() -> Vec<Kernel> {
         let sides = |sum| [DType::Bool, sum];
         let types = |sum| sides(sum).map(|left| sides(sum).map(|right| [left, right, sum]));
-        SUMS.into_iter().flat_map(types).flatten().map(kernel).collect()
+        FLOAT_SUMS.into_iter().flat_map(types).flatten().map(kernel).collect()
     }
 }
 

@@ -9,8 +9,8 @@ use std::{array, hint::black_box, iter};
 
 use super::csr::{Csr, MAX_AXIS, column};
 use super::destination::{Destination, Gate};
-use super::number::{Spike, Sum, count_active};
-use super::outer::{self, CpuOuter, SUMS, Sides};
+use super::number::{FLOAT_SUMS, Spike, Sum, count_active};
+use super::outer::{self, CpuOuter, Sides};
 use super::spikes::{DeviceSpikes, Spikes};
 use super::tasks::{self, TEAM, Tasks};
 use super::tiles::{self, Tiling};
@@ -150,7 +150,8 @@ impl Op for OuterBatch {
     }
 
     fn kernels() -> Vec<Kernel> {
-        SUMS.into_iter()
+        FLOAT_SUMS
+            .into_iter()
             .flat_map(|sum| [kernel(DType::Bool, sum), kernel(sum, sum), adding_kernel(sum)])
             .chain([DType::U16, DType::I32].map(tile_kernel))
             .collect()

@@ -178,11 +178,11 @@ impl<W: Element> Weights<'_, W> {
 /// One kernel of the product on CPU, for every combination of types.
 pub trait CpuKernel {
     fn run<W: Weight<A>, S: Spike<A>, A: Sum>(
+        self,
         csr: Csr,
         weights: Weights<W>,
         spikes: &[S],
         sums: &mut [A],
-        scratch: Output<Host>,
         pool: &Pool,
     ) -> Result<()>;
 }
@@ -198,9 +198,10 @@ impl Product<'_, Host> {
         })
     }
 
-    fn run_as<K: CpuKernel, W: Weight<A>, S: Spike<A>, A: Sum>(
+    fn run_as<W: Weight<A>, S: Spike<A>, A: Sum>(
         self,
-        [sums, scratch]: Outputs<Host>,
+        kernel: impl CpuKernel,
+        sums: Output<Host>,
         pool: &Pool,
     ) -> Result<()> {
         let weights = match (self.data.slice::<W>()?, self.positions) {
@@ -211,7 +212,7 @@ impl Product<'_, Host> {
             }
         };
         let (spikes, sums) = (self.spikes.buffer.slice::<S>()?, sums.into_slice::<A>()?);
-        K::run(self.structure.on_host()?, weights, spikes, sums, scratch, pool)
+        kernel.run(self.structure.on_host()?, weights, spikes, sums, pool)
     }
 }
 
@@ -224,14 +225,14 @@ macro_rules! types {
         }
 
         impl Product<'_, Host> {
-            pub fn run<K: CpuKernel>(self, outputs: Outputs<Host>, pool: &Pool) -> Result<()> {
+            pub fn run(self, kernel: impl CpuKernel, sums: Output<Host>, pool: &Pool) -> Result<()> {
                 match self.types() {
                     $($(
                         [<$weight>::DTYPE, DType::Bool, <$sum>::DTYPE] => {
-                            self.run_as::<K, $weight, Bool, $sum>(outputs, pool)
+                            self.run_as::<$weight, Bool, $sum>(kernel, sums, pool)
                         }
                         [<$weight>::DTYPE, _, <$sum>::DTYPE] => {
-                            self.run_as::<K, $weight, $sum, $sum>(outputs, pool)
+                            self.run_as::<$weight, $sum, $sum>(kernel, sums, pool)
                         }
                     )+)+
                     types => Err(Error::bug(format_args!("the types {types:?} were let through"))),

@@ -7,15 +7,13 @@ use super::csr::{Csr, column};
 use super::destination::{Destination, variants};
 use super::events::{self, Events};
 use super::number::{Spike, Sum};
+use super::parts::{MOST_PARTS, count_parts, for_each_vector, sum_in_parts};
 use super::product::{CpuKernel, DeviceWeights, Product, Sources, Weight, Weights, all_types};
 use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::simd::prefetch;
 use crate::xla::{Call, Device, Host, Op, Output, Pool};
-
-/// Entries that make a CPU task worth handing to another thread.
-const TASK_ENTRIES: usize = 1 << 15;
 
 /// Indices in a cache line.
 const LINE: usize = 16;
@@ -50,8 +48,10 @@ impl Op for Scatter {
     const NAME: &'static str = "csr_scatter";
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        let Some((product, outputs)) = Product::plain(call, Sources::Rows)? else { return Ok(()) };
-        product.run::<Self>(outputs, pool)
+        let Some((product, [sums, scratch])) = Product::plain(call, Sources::Rows)? else {
+            return Ok(());
+        };
+        product.run(OnCpu { scratch }, sums, pool)
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
@@ -68,31 +68,29 @@ impl Op for Scatter {
     }
 }
 
-impl CpuKernel for Scatter {
+pub struct OnCpu<'a> {
+    pub scratch: Output<'a, Host>,
+}
+
+impl CpuKernel for OnCpu<'_> {
     /// Threads take whole vectors of a batch. They share a lone vector by summing parts of it
     /// into the scratch, which has room for a few more copies of the sums.
     fn run<W: Weight<A>, S: Spike<A>, A: Sum>(
+        self,
         csr: Csr,
         weights: Weights<W>,
         spikes: &[S],
         sums: &mut [A],
-        scratch: Output<Host>,
         pool: &Pool,
     ) -> Result<()> {
         let matrix = Matrix { csr, weights };
-        let vectors = spikes.len() / csr.rows;
-        if vectors == 1 {
-            matrix.deliver_in_parts(spikes, sums, scratch.into_slice()?, pool);
+        if spikes.len() == csr.rows {
+            matrix.deliver_in_parts(spikes, sums, self.scratch.into_slice()?, pool);
             return Ok(());
         }
-        // A guess at a tenth active, since counting would cost a second pass over the spikes.
-        let per_task = TASK_ENTRIES.div_ceil(csr.rows / 8 + csr.indices.len() / 10 + 1);
-        let tasks =
-            iter::zip(spikes.chunks(per_task * csr.rows), sums.chunks_mut(per_task * csr.columns));
-        pool.for_each(tasks, |(spikes, sums)| {
-            for (spikes, sums) in iter::zip(spikes.chunks(csr.rows), sums.chunks_mut(csr.columns)) {
-                matrix.deliver(spikes, 0..csr.indices.len(), sums);
-            }
+        let entries = csr.indices.len();
+        for_each_vector(spikes, csr.rows, entries, sums, pool, |_, spikes, sums| {
+            matrix.deliver(spikes, 0..entries, sums);
         });
         Ok(())
     }
@@ -114,20 +112,15 @@ impl<W: Copy + Sync> Matrix<'_, W> {
     ) where
         W: Weight<A>,
     {
-        const MOST_PARTS: usize = 8;
         let (csr, all) = (self.csr, 0..self.csr.indices.len());
         let mut active = 0;
-        if !scratch.is_empty() {
+        if scratch.len() >= csr.columns {
             csr.for_each_event(spikes, all.clone(), |_, entries| active += entries.len());
         }
-        // A part must also repay clearing and merging its copy of the sums.
-        let worthwhile = active / (TASK_ENTRIES + csr.columns / 2);
-        let parts = worthwhile.min(1 + scratch.len() / csr.columns).min(MOST_PARTS);
-        if parts <= 1 {
+        let parts = count_parts(active, csr.columns, scratch.len());
+        if parts == 1 {
             return self.deliver(spikes, all, sums);
         }
-        // A power of two spreads evenly over the usual core counts.
-        let parts = 1 << parts.ilog2();
 
         // Cut the entries where each part gets as many active ones, in the middle of a row if need be.
         let mut cuts = [all.end; MOST_PARTS + 1];
@@ -139,19 +132,9 @@ impl<W: Copy + Sync> Matrix<'_, W> {
             }
             seen += entries.len();
         });
-
-        let scratch = &mut scratch[..(parts - 1) * csr.columns];
-        let mut copies = iter::once(&mut *sums).chain(scratch.chunks_mut(csr.columns));
-        let tasks = (0..parts).map(|part| (part, copies.next().expect("each part has a copy")));
-        pool.for_each(tasks, |(part, copy)| {
-            if part > 0 {
-                copy.fill(A::default());
-            }
+        sum_in_parts(parts, sums, scratch, pool, |part, copy| {
             self.deliver(spikes, cuts[part]..cuts[part + 1], copy);
         });
-        for copy in scratch.chunks(csr.columns) {
-            iter::zip(&mut *sums, copy).for_each(|(sum, &term)| *sum = sum.plus(term));
-        }
     }
 
     /// Adds the active ones among `entries` to `sums`.

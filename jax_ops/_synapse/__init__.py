@@ -1,0 +1,1 @@
+"""Delays, plasticity, and weights that are not stored for each synapse."""

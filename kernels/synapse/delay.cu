@@ -1,0 +1,61 @@
+// ring[now + delay, target] += spike * weight, for the entries of each row that spiked.
+#include "sparse/events.cuh"
+#include "synapse/ring.cuh"
+
+template <class Weight>
+struct Delay {
+  Events events;
+  Weights<Weight> weights;
+  Delays delays;
+  Ring ring;
+};
+
+template <class Weight, class Spike, class Sum>
+__global__ void __launch_bounds__(kThreads, 6) delay(const Delay<Weight> p) {
+  const Csr& csr = p.events.csr;
+  const u32 first_now = p.ring.now(0);  // read early, so that no delivery waits for it
+  for_each_event<Sum, Spike>(p.events, [&](const Run<Sum>& run, const i64(&entries)[kStrip]) {
+    i32 columns[kStrip];
+    Weight weights[kStrip];
+    u32 delays[kStrip];
+    csr.read_columns(entries, columns);
+    p.weights.read(entries, weights);
+    p.delays.read(entries, delays);
+    const u32 now = p.ring.shared_step ? first_now : p.ring.now(run.vector);
+#pragma unroll
+    for (int k = 0; k < kStrip; ++k) {
+      if (csr.has_column(columns[k]) && delays[k] < p.delays.limit) {
+        atomicAdd(p.ring.template at<Sum>(run.vector, now + delays[k], columns[k]),
+                  as<Sum>(weights[k]) * run.spike);
+      }
+    }
+  });
+}
+
+// The same bits every time. Here `events.csr` is the column-major view: a warp takes a target, and
+// adds its terms one after another.
+template <class Weight, class Sum>
+__global__ void __launch_bounds__(kThreads) delay_in_order(const Delay<Weight> p) {
+  const Csr& view = p.events.csr;
+  const u32 lane = threadIdx.x % kWarp;
+  i64 target = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarp;
+  const i64 vector = split_off_row(target, view.rows);
+  if (vector >= p.events.spikes.vectors) return;
+  const u32 now = p.ring.now(vector);
+  const i64 end = view.offset(target + 1);
+  for (i64 first = view.offset(target); first < end; first += kWarp) {
+    const i32 source = first + lane < end ? __ldg(view.indices + first + lane) : -1;
+    const Sum spike = p.events.spikes.template at<Sum>(vector, source, view.has_column(source));
+    const u32 position = read_if(spike != 0, p.weights.positions + first + lane);
+    const i64 entry[] = {spike != 0 && position < view.entries ? i64(position) : -1};
+    u32 delay[1];
+    p.delays.read(entry, delay);
+    const Sum term = as<Sum>(p.weights.at_position(position, entry[0] >= 0)) * spike;
+    u32 waiting = __ballot_sync(kAllLanes, entry[0] >= 0 && delay[0] < p.delays.limit);
+    for (; waiting != 0; waiting &= waiting - 1) {
+      if (lane == __ffs(waiting) - 1)
+        *p.ring.template at<Sum>(vector, now + delay[0], target) += term;
+      __syncwarp();
+    }
+  }
+}

@@ -1,0 +1,111 @@
+// Products with a matrix whose entries are drawn again whenever they are needed. The draws are
+// described in jax_ops/_synapse/draws.py.
+#include "sparse/spikes.cuh"
+
+// Also in src/ops/synapse/procedural.rs.
+constexpr int kThreads = 256;
+
+template <class Sum>
+struct Procedural {
+  Spikes spikes;
+  const u32* seed;
+  const Sum* weights;  // one for all, or the two ends of a range
+  Sum* sums;
+  u32 rows, columns, outdegree;
+  u32 pieces;  // that a row is cut into, for scattering
+  bool has_range;
+};
+
+__device__ inline uint2 threefry(uint2 key, uint2 x) {
+  const u32 keys[] = {key.x, key.y, key.x ^ key.y ^ 0x1bd11bda};
+  constexpr int kRotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
+  x.x += keys[0], x.y += keys[1];
+#pragma unroll
+  for (int group = 0; group < 5; ++group) {
+#pragma unroll
+    for (int round = 0; round < 4; ++round) {
+      x.x += x.y;
+      x.y = __funnelshift_l(x.y, x.y, kRotations[group % 2][round]) ^ x.x;
+    }
+    x.x += keys[(group + 1) % 3], x.y += keys[(group + 2) % 3] + group + 1;
+  }
+  return x;
+}
+
+// Unlike `*`, these are never fused with an addition, so weights have the bits of the CPU's.
+__device__ inline f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
+__device__ inline f64 rounded_product(f64 a, f64 b) { return __dmul_rn(a, b); }
+
+template <class Sum>
+struct Draws {
+  uint2 seed;
+  Sum low, spread;
+  u32 columns;
+
+  __device__ explicit Draws(const Procedural<Sum>& p)
+      : seed{__ldg(p.seed), __ldg(p.seed + 1)},
+        low(__ldg(p.weights)),
+        spread(p.has_range ? __ldg(p.weights + 1) - low : 0),
+        columns(p.columns) {}
+
+  __device__ Sum entry(u32 row, u32 place, u32& column) const {
+    const uint2 bits = threefry(seed, {row, place});
+    column = (u64(bits.x) * columns + __umulhi(bits.y & 0xff000000, columns)) >> 32;
+    return low + rounded_product(spread, Sum(bits.y & 0xffffff) * Sum(0x1p-24));
+  }
+};
+
+// A task is one piece of each active row among `kThreads`.
+template <class Sum>
+__global__ void __launch_bounds__(kThreads) procedural_scatter(const Procedural<Sum> p) {
+  __shared__ u32 active_rows[kThreads];
+  __shared__ Sum active_spikes[kThreads];
+  __shared__ u32 tally;  // never reset: each thread keeps what it `settled` at
+  if (threadIdx.x == 0) tally = 0;
+  const Draws<Sum> draws(p);
+  const u32 groups = pieces(p.rows, kThreads), width = pieces(p.outdegree, p.pieces);
+  const i64 tasks = i64(p.spikes.vectors) * groups * p.pieces;
+  u32 settled = 0;
+  for (i64 task = blockIdx.x; task < tasks; task += gridDim.x) {
+    i64 piece = task;
+    i64 group = split_off_row(piece, p.pieces);
+    const i64 vector = split_off_row(group, groups);
+    const u32 row = group * kThreads + threadIdx.x, first = piece * width;
+    const Sum spike = p.spikes.template at<Sum>(vector, row, row < p.rows);
+    __syncthreads();
+    if (spike != 0) {
+      const u32 slot = atomicAdd(&tally, 1) - settled;
+      active_rows[slot] = row, active_spikes[slot] = spike;
+    }
+    __syncthreads();
+    const u32 count = tally - settled;
+    settled += count;
+
+    const u32 length = min(first + width, p.outdegree) - min(first, p.outdegree);
+    Sum* const sums = p.sums + vector * p.columns;
+    for (u32 i = threadIdx.x; i < count * length; i += kThreads) {
+      u32 column;
+      const Sum weight = draws.entry(active_rows[i / length], first + i % length, column);
+      atomicAdd(sums + column, weight * active_spikes[i / length]);
+    }
+  }
+}
+
+// A warp takes a row.
+template <class Sum>
+__global__ void __launch_bounds__(kThreads) procedural_gather(const Procedural<Sum> p) {
+  i64 row = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarp;
+  const i64 vector = split_off_row(row, p.rows);
+  if (vector >= p.spikes.vectors) return;
+  const Draws<Sum> draws(p);
+  Sum sum = 0;
+#pragma unroll 4
+  for (u32 place = threadIdx.x % kWarp; place < p.outdegree; place += kWarp) {
+    u32 column;
+    const Sum weight = draws.entry(row, place, column);
+    const Sum spike = p.spikes.template at<Sum>(vector, column);
+    sum += spike != 0 ? weight * spike : 0;
+  }
+  sum = sum_of_lanes(sum);
+  if (threadIdx.x % kWarp == 0) p.sums[vector * p.rows + row] += sum;
+}

@@ -1,0 +1,67 @@
+//! The entries of a procedural matrix, as `jax_ops/_synapse/draws.py` describes them.
+
+use num_traits::{AsPrimitive, Float};
+
+use crate::simd::vectorized;
+
+/// Entries that are drawn at a time.
+const LANES: usize = 32;
+
+/// Threefry-2x32 with 20 rounds (Salmon et al. 2011).
+#[inline(always)]
+fn threefry(key: [u32; 2], counter: [u32; 2]) -> [u32; 2] {
+    const ROTATIONS: [[u32; 4]; 2] = [[13, 15, 26, 6], [17, 29, 16, 24]];
+    let keys = [key[0], key[1], key[0] ^ key[1] ^ 0x1bd1_1bda];
+    let (mut a, mut b) = (counter[0].wrapping_add(keys[0]), counter[1].wrapping_add(keys[1]));
+    for group in 0..5 {
+        for rotation in ROTATIONS[group % 2] {
+            a = a.wrapping_add(b);
+            b = b.rotate_left(rotation) ^ a;
+        }
+        a = a.wrapping_add(keys[(group + 1) % 3]);
+        b = b.wrapping_add(keys[(group + 2) % 3]).wrapping_add(group as u32 + 1);
+    }
+    [a, b]
+}
+
+pub struct Draws<A> {
+    pub seed: [u32; 2],
+    pub low: A,
+    pub spread: A,
+    pub columns: u32,
+    pub outdegree: usize,
+}
+
+impl<A: Float + 'static> Draws<A>
+where
+    f32: AsPrimitive<A>,
+{
+    /// Calls `visit` with the column and the weight of each entry of a row, in order.
+    #[inline]
+    pub fn for_each_entry(&self, row: usize, mut visit: impl FnMut(usize, A)) {
+        let (mut columns, mut weights) = ([0; LANES], [A::zero(); LANES]);
+        for first in (0..self.outdegree).step_by(LANES) {
+            vectorized(
+                #[inline(always)]
+                || {
+                    for lane in 0..LANES {
+                        (columns[lane], weights[lane]) =
+                            self.entry(row as u32, (first + lane) as u32);
+                    }
+                },
+            );
+            for lane in 0..LANES.min(self.outdegree - first) {
+                visit(columns[lane] as usize, weights[lane]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn entry(&self, row: u32, place: u32) -> (u32, A) {
+        let [high, rest] = threefry(self.seed, [row, place]);
+        let scaled = |bits: u32| u64::from(bits) * u64::from(self.columns);
+        let column = (scaled(high) + (scaled(rest & 0xff00_0000) >> 32)) >> 32;
+        let share = (rest & 0xff_ffff) as i32 as f32 / (1 << 24) as f32;
+        (column as u32, self.low + self.spread * share.as_())
+    }
+}

@@ -1,0 +1,132 @@
+//! `sums += spikes @ W`, where an entry's weight is `left[row] · right[column]`.
+
+use std::{array, iter};
+
+use crate::cuda::{Gpu, Kernel, source};
+use crate::dtype::{Bool, DType};
+use crate::error::{Result, ensure};
+use crate::ops::sparse::csr::{MAX_AXIS, Structure, column};
+use crate::ops::sparse::events::{self, Events};
+use crate::ops::sparse::number::{FLOAT_SUMS, Spike, Sum};
+use crate::ops::sparse::parts::share_sources;
+use crate::ops::sparse::spikes::Spikes;
+use crate::simd::{for_each_nonzero, prefetch};
+use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
+
+/// Entries by which the CPU fetches factors ahead.
+const AHEAD: usize = 8;
+
+pub struct LowRank;
+
+struct Arguments<'a, Memory> {
+    structure: Structure<'a, Memory>,
+    spikes: Spikes<'a, Memory>,
+    left: Input<'a, Memory>,
+    right: Input<'a, Memory>,
+    rank: usize,
+    /// Updated in place.
+    sums: Output<'a, Memory>,
+    scratch: Output<'a, Memory>,
+}
+
+fn arguments<Memory: Copy>(call: Call<Memory>) -> Result<Arguments<Memory>> {
+    let ([left, right, spikes, indices, indptr], [sums, scratch]) =
+        call.buffers(["left", "right", "spikes", "indices", "indptr"], ["sums", "scratch"], 1)?;
+    let (rows, rank) = left.vectors()?;
+    let spikes = Spikes::new(spikes, rows)?;
+    let structure = Structure::new(indices, indptr, spikes.sizes(), sums.vectors()?)?;
+    ensure!(!structure.has_no_work(), "the matrix must not be empty");
+    ensure!((1..MAX_AXIS / 2).contains(&rank), "the rank must not be {rank}");
+    sums.expect_dtype(&FLOAT_SUMS)?;
+    left.expect_dtype(&[sums.dtype()])?;
+    right.expect_dtype(&[sums.dtype()])?;
+    right.expect_len(structure.columns * rank)?;
+    spikes.buffer.expect_dtype(&[DType::Bool, DType::U32, sums.dtype()])?;
+    Ok(Arguments { structure, spikes, left, right, rank, sums, scratch })
+}
+
+/// `LowRank` in the kernel.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Parameters {
+    events: Events,
+    left: DevicePointer,
+    right: DevicePointer,
+    sums: DevicePointer,
+    rank: i32,
+}
+
+fn kernel(types: [DType; 2]) -> Kernel {
+    Kernel::new(source!("synapse/low_rank.cu"), "low_rank", &types)
+}
+
+impl Op for LowRank {
+    const NAME: &'static str = "low_rank_scatter";
+
+    fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
+        let arguments = arguments(call)?;
+        match (arguments.spikes.dtype(), arguments.sums.dtype()) {
+            (DType::Bool, DType::F64) => arguments.run::<Bool, f64>(pool),
+            (DType::Bool, _) => arguments.run::<Bool, f32>(pool),
+            (_, DType::F64) => arguments.run::<f64, f64>(pool),
+            _ => arguments.run::<f32, f32>(pool),
+        }
+    }
+
+    fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
+        let Arguments { structure, spikes, left, right, rank, sums, .. } = arguments(call)?;
+        let (events, grid) = events::plan(&structure, spikes, gpu);
+        let parameters = Parameters {
+            events,
+            left: left.pointer(),
+            right: right.pointer(),
+            sums: sums.pointer(),
+            rank: rank as i32,
+        };
+        gpu.launch(kernel([spikes.dtype(), sums.dtype()]), grid, &parameters)
+    }
+
+    fn kernels() -> Vec<Kernel> {
+        FLOAT_SUMS
+            .into_iter()
+            .flat_map(|sum| [[DType::Bool, sum], [sum, sum]])
+            .map(kernel)
+            .collect()
+    }
+}
+
+impl Arguments<'_, Host> {
+    fn run<S: Spike<A>, A: Sum>(self, pool: &Pool) -> Result<()> {
+        let (csr, rank) = (self.structure.on_host()?, self.rank);
+        let (left, right) = (self.left.slice::<A>()?, self.right.slice::<A>()?);
+        let (spikes, entries) = (self.spikes.buffer.slice::<S>()?, csr.indices.len());
+        let outputs = [self.sums.into_slice::<A>()?, self.scratch.into_slice()?];
+        // An entry costs as much as a few stored ones.
+        share_sources(spikes, csr.rows, 4 * entries, outputs, pool, |spikes, rows, sums| {
+            let mut remaining = 0..entries;
+            for_each_nonzero(&spikes[rows.clone()], |i| {
+                let row = rows.start + i;
+                let own = &left[row * rank..][..rank];
+                let targets = &csr.indices[csr.take_row(row, &mut remaining)];
+                for (k, &target) in targets.iter().enumerate() {
+                    let later = targets.get(k + AHEAD).map(|&later| column(later) * rank);
+                    later.and_then(|start| right.get(start)).map(prefetch);
+                    if let Some(sum) = sums.get_mut(column(target)) {
+                        let weight = dot(own, &right[column(target) * rank..][..rank]);
+                        *sum = sum.plus(spikes[row].scale(weight));
+                    }
+                }
+            });
+        });
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn dot<A: Sum>(a: &[A], b: &[A]) -> A {
+    let ((a, last_a), (b, last_b)) = (a.as_chunks::<4>(), b.as_chunks::<4>());
+    let lanes = iter::zip(a, b)
+        .fold([A::default(); 4], |sums, (a, b)| array::from_fn(|k| sums[k].plus(a[k].times(b[k]))));
+    let whole = lanes[0].plus(lanes[2]).plus(lanes[1].plus(lanes[3]));
+    iter::zip(last_a, last_b).fold(whole, |sum, (a, b)| sum.plus(a.times(*b)))
+}
