@@ -76,21 +76,19 @@ def assert_fits(samples, distribution):
 @pytest.mark.parametrize("p", [0.02, 0.5, 0.9])
 def test_degrees_have_their_distributions(p):
     n, binomial = 1500, scipy.stats.binom(1500, p)
-    k = round(p * n)
-    for W, axes, distribution in (
-        (fixed_probability(KEY, (n, n), p), [0, 1], binomial),
-        (fixed_outdegree(KEY, (n, n), k), [0], binomial),
-        (fixed_indegree(KEY, (n, n), k), [1], binomial),
-        (fixed_outdegree(KEY, (n, n), k, allow_repeats=True), [0], scipy.stats.binom(n * k, 1 / n)),
-        (fixed_total(KEY, (n, n), n * k), [0, 1], scipy.stats.hypergeom(n * n, n, n * k)),
-        (
-            fixed_total(KEY, (n, n), n * k, allow_repeats=True),
-            [0, 1],
-            scipy.stats.binom(n * k, 1 / n),
-        ),
+    k, repeating = round(p * n), {"allow_repeats": True}
+    with_repeats = scipy.stats.binom(n * k, 1 / n)
+    for rule, size, options, axes, distribution in (
+        (fixed_probability, p, {}, [0, 1], binomial),
+        (fixed_outdegree, k, {}, [0], binomial),
+        (fixed_indegree, k, {}, [1], binomial),
+        (fixed_outdegree, k, repeating, [0], with_repeats),
+        (fixed_total, n * k, {}, [0, 1], scipy.stats.hypergeom(n * n, n, n * k)),
+        (fixed_total, n * k, repeating, [0, 1], with_repeats),
     ):
+        drawn = [counts(rule(key, (n, n), size, **options)) for key in jax.random.split(KEY, 3)]
         for axis in axes:
-            assert_fits(counts(W).sum(axis), distribution)
+            assert_fits(np.concatenate([matrix.sum(axis) for matrix in drawn]), distribution)
 
 
 @pytest.mark.parametrize("degree", [2, 4])

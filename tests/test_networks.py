@@ -88,8 +88,7 @@ def test_coba_example(tmp_path, monkeypatch, capsys):
 
 def test_stdp_example_splits_the_weights(tmp_path, python):
     # In a process of its own, which sanitizers leave out: it launches a million kernels.
-    options = "--duration", 80, "--learning-rate", 0.02, "--plot", tmp_path / "a.png"
-    run = python(stdp.__file__, *options)
+    run = python(stdp.__file__, "--plot", tmp_path / "a.png")
     weak, strong = map(int, re.search(r"at the end: (\d+)%.* (\d+)%", run.stdout).groups())
     assert weak > 35 and strong > 20 and weak + strong > 60
     assert (tmp_path / "a.png").read_bytes().startswith(PNG)

@@ -131,7 +131,7 @@ def _composed(
         return outer(structure, *sides, events_are_rows=by_row, dtype=values.dtype)
 
     spikes = unpacked(spikes, structure.shape[not by_row])
-    ever = spikes.any(axis=range(spikes.ndim - 1))
+    ever = jnp.any(spikes, axis=range(spikes.ndim - 1))
     is_touched = at_entries(ever, jnp.ones(values.shape[-1], bool)) != 0
     sums, (low, high) = data.astype(values.dtype) + at_entries(spikes, values), bounds
     # A NaN stays one, and a NaN bound makes one.
