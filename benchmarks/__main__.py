@@ -83,7 +83,7 @@ def main() -> None:
         for t in timings:
             spread = f"({t.fastest_us:,.1f} to {t.slowest_us:,.1f})"
             spread += f"  {t.gigabytes_per_second:,.0f} GB/s" if t.gigabytes_per_second else ""
-            print(f"  {t.library:<11}{t.route:<14}{t.median_us:>13,.1f} us  {spread}", flush=True)
+            print(f"  {t.library:<11}{t.route:<23}{t.median_us:>13,.1f} us  {spread}", flush=True)
     if not results:
         parser.error(f"nothing matches on this {jax.default_backend()}")
     stem = args.out / jax.default_backend()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from typing import Any
 
 import jax
@@ -63,9 +64,10 @@ def _delayed(deliver: Callable, take: Callable, takes_first: bool = False) -> Tr
             arrived, ring = take(ring, step)
             return arrived, deliver(ring, step, s, *link)
 
-        populations = jnp.split(spikes, [spikes.size * 4 // 5])
-        (ge, excitatory), (gi, inhibitory) = map(one, rings, populations, links)
-        return state._replace(ge=state.ge + ge, gi=state.gi + gi), (excitatory, inhibitory)
+        populations = jnp.split(spikes, [spikes.size * 4 // 5]) if len(rings) > 1 else [spikes]
+        arrivals, rings = zip(*map(one, rings, populations, links), strict=True)
+        ge, gi = arrivals if len(rings) > 1 else jnp.split(arrivals[0], 2)
+        return state._replace(ge=state.ge + ge, gi=state.gi + gi), rings
 
     return transmit
 
@@ -89,15 +91,20 @@ def _with_delays(neurons: int, steps: int, unroll: int) -> Trial:
     delays = [rng.integers(1, SLOTS, W.nnz, np.uint8) for W in matrices]
     expected = _delayed_in_numpy(start, matrices, delays)
 
-    def prepare(transmit: Transmit, link: Callable) -> Callable[[], Any]:
-        run, links = _simulation(transmit, unroll), list(map(link, matrices, delays))
-        rings = jnp.zeros((SLOTS, neurons)), jnp.zeros((SLOTS, neurons))
+    joined = jo.connect.blocks([[matrices[0], None], [None, matrices[1]]])
+    layouts = {"2 rings": (matrices, delays), "1 ring": ([joined], [np.concatenate(delays)])}
+
+    def prepare(transmit: Transmit, link: Callable, layout: Any) -> Callable[[], Any]:
+        run, links = _simulation(transmit, unroll), list(map(link, *layout))
+        rings = tuple(jnp.zeros((SLOTS, W.shape[1])) for W in layout[0])
         early = run(EXACT_STEPS, start, rings, links)[0]
         check_close(np.stack([early.ge, early.gi]), expected, 1e-2)
         return partial(run, steps, start, rings, links)
 
-    ours = _delayed(jo.deliver_delayed, jo.take_arrivals)
-    contenders = [Contender(OURS, "", partial(prepare, ours, lambda W, d: (W, jnp.asarray(d))))]
+    ours = _delayed(jo.deliver_delayed, jo.take_arrivals), lambda W, d: (W, jnp.asarray(d))
+    contenders = [
+        Contender(OURS, name, partial(prepare, *ours, layout)) for name, layout in layouts.items()
+    ]
     peers: dict[str, tuple[Callable, Callable]] = {
         "CSR": (
             lambda ring, step, s, W, delays: W.delay_deliver(ring, s, delays, step),
@@ -108,10 +115,11 @@ def _with_delays(neurons: int, steps: int, unroll: int) -> Trial:
             lambda W, delays: (_of_peer(W).delay_layout(delays.astype(np.int32), SLOTS),),
         ),
     }
-    for name, (deliver, link) in peers.items():
-        for order, takes_first in ("after", False), ("first", True):
-            peer = partial(prepare, _delayed(deliver, _take_in_jax, takes_first), link)
-            contenders.append(Contender("brainevent", f"{name}, {order}", peer))
+    for kind, order, name in product(peers, ("after", "first"), layouts):
+        deliver, link = peers[kind]
+        transmit = _delayed(deliver, _take_in_jax, takes_first=order == "first")
+        peer = partial(prepare, transmit, link, layouts[name])
+        contenders.append(Contender("brainevent", f"{name}, {kind}, {order}", peer))
     return Trial(steps, _installed(contenders), partial(check_rate, steps))
 
 

@@ -23,10 +23,10 @@ def brian2(reference_data):
         return dict(file)
 
 
-def coba_of(brian2):
+def coba_of(brian2, dtype=np.float32):
     """The state, and each projection with its delays as weights."""
     links = scipy.sparse.csr_array((brian2["delay"], brian2["indices"], brian2["indptr"]))
-    start = [jnp.asarray(brian2[name], jnp.float32) for name in ("v0", "ge0", "gi0")]
+    start = [jnp.asarray(brian2[name], dtype) for name in ("v0", "ge0", "gi0")]
     state = coba.State(*start, jnp.full(4000, coba.REFRACTORY_STEPS, jnp.int32))
     return state, *map(jo.CSR.from_scipy_sparse, (links[:3200], links[3200:]))
 
@@ -44,13 +44,15 @@ def test_coba_matches_brian2_spike_for_spike(brian2, preparation):
     assert_same_spikes(coba.simulate(state, *projections, steps=1000)[1], brian2["spikes"])
 
 
+# In step 865, neuron 427 passes its threshold by 9e-7 mV, a quarter of float32's spacing there.
+@pytest.mark.parametrize(("dtype", "steps"), [(np.float64, 1000), (np.float32, 865)])
 @pytest.mark.many_launches
-def test_delayed_coba_matches_brian2_spike_for_spike(brian2, preparation):
-    state, E, H = coba_of(brian2)
+def test_delayed_coba_matches_brian2_spike_for_spike(brian2, x64, preparation, dtype, steps):
+    state, E, H = coba_of(brian2, dtype)
 
     def advance(carry, step):
         def arriving(ring, s, W, weight):
-            ring = jo.deliver_delayed(ring, step, s, W.with_data(weight), W.data - 1)
+            ring = jo.deliver_delayed(ring, step, s, W.with_data(dtype(weight)), W.data - 1)
             return jo.take_arrivals(ring, step)
 
         state, spikes = coba.fire(carry[0])
@@ -58,8 +60,8 @@ def test_delayed_coba_matches_brian2_spike_for_spike(brian2, preparation):
         gi, inhibitory = arriving(carry[2], spikes[3200:], H, coba.INHIBITORY_WEIGHT)
         return (state._replace(ge=state.ge + ge, gi=state.gi + gi), excitatory, inhibitory), spikes
 
-    ring = jnp.zeros((50, 4000))
-    _, raster = jax.lax.scan(advance, (state, ring, ring), jnp.arange(1000))
+    ring = jnp.zeros((50, 4000), dtype)
+    _, raster = jax.lax.scan(advance, (state, ring, ring), jnp.arange(steps))
     assert_same_spikes(raster, brian2["spikes_delayed"])
 
 

@@ -13,7 +13,6 @@ struct Delay {
 template <class Weight, class Spike, class Sum>
 __global__ void __launch_bounds__(kThreads, 6) delay(const Delay<Weight> p) {
   const Csr& csr = p.events.csr;
-  const u32 first_now = p.ring.now(0);  // read early, so that no delivery waits for it
   for_each_event<Sum, Spike>(p.events, [&](const Run<Sum>& run, const i64(&entries)[kStrip]) {
     i32 columns[kStrip];
     Weight weights[kStrip];
@@ -21,7 +20,7 @@ __global__ void __launch_bounds__(kThreads, 6) delay(const Delay<Weight> p) {
     csr.read_columns(entries, columns);
     p.weights.read(entries, weights);
     p.delays.read(entries, delays);
-    const u32 now = p.ring.shared_step ? first_now : p.ring.now(run.vector);
+    const u32 now = p.ring.now(run.vector);  // its read overlaps those above
 #pragma unroll
     for (int k = 0; k < kStrip; ++k) {
       if (csr.has_column(columns[k]) && delays[k] < p.delays.limit) {
