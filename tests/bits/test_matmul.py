@@ -13,7 +13,7 @@ from tests.bits.reference import MODES, product
 from tests.support import assert_equal, large, raises_each
 
 # A path that the machine lacks gives way to the one before.
-TIERS = {"chosen": 0, "portable": 1, "AVX2": 2, "AVX-512": 3}
+TIERS = {"chosen": 0, "portable": 1, "AVX2": 2, "AVX-512 bytes": 3}
 if jax.default_backend() == "gpu":
     TIERS = {"chosen": 0, "popcount": 1, "mma.sync": 2, "wgmma": 3}
 
