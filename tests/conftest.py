@@ -39,12 +39,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if shard := config.getoption("shard"):
         part, parts = shard
-        items[:] = [
-            item
-            for i, item in enumerate(items)
-            if "python" not in item.fixturenames
-            and part == (0 if item.get_closest_marker("xdist_group") else i % parts)
-        ]
+        items[:] = [item for item in items[part::parts] if "python" not in item.fixturenames]
 
 
 @pytest.fixture

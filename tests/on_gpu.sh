@@ -18,11 +18,13 @@ check_that_memcheck_sees_an_overrun() {
   grep -q 'Invalid __global__ write' <<<"$report" || { echo "memcheck missed it: $report"; exit 1; }
 }
 
-# One sanitizer for each part of the suite: a single one hangs on many xdist workers.
+# One sanitizer for each part of the suite: a single one hangs on many xdist workers. Each takes
+# gigabytes, so the largest tests run after them.
 memcheck() {
   check_that_memcheck_sees_an_overrun
   seq 0 $((workers - 1)) | xargs -P "$workers" -I PART \
-    "${sanitizer[@]}" python -m pytest tests -q --shard PART "$workers"
+    "${sanitizer[@]}" python -m pytest tests -q --shard PART "$workers" -m 'not xdist_group'
+  "${sanitizer[@]}" python -m pytest tests -q --shard 0 1 -m xdist_group
 }
 
 # One at a time, since many racechecks on a GPU stall each other. It is too slow for 2^31 elements,

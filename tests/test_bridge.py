@@ -62,7 +62,7 @@ GOOD = {
     ("change", "message"),
     [
         ({"data": np.ones(2, np.float32)}, "data must have 1 or 3 values, got 2"),
-        ({"data": np.ones(3, np.uint8)}, "data has the unsupported XLA type"),
+        ({"data": np.ones(3, np.complex64)}, "data has the unsupported XLA type"),
         ({"indices": np.zeros(3, np.int8)}, "indices must have a type in"),
         ({"indptr": np.zeros(9, np.int32)}, "indptr must have 3 values, got 9"),
         ({"spikes": np.ones((4, 2), bool)}, "the batch sizes must agree"),

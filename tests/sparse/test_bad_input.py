@@ -73,7 +73,7 @@ WRONG_VALUES = {
     "(4, 3), got (2, 3)": lambda: jo.accumulate(np.ones((2, 3)), np.ones((4, 2)), csr()),
     "got shape (2, 3)": lambda: [1, 1] @ jax.tree.map(lambda x: jnp.stack([x, x]), csr()),
     "2147483648 entries need a 64-bit indptr": lambda: csr(1.0, np.broadcast_to(0, 2**31)),
-    "indices[0] is 9": lambda: jax.jit(csr)(indices=np.array([9, 0, 0])).to_scipy_sparse(),
+    "indices[2] is 9": lambda: jax.jit(csr)(indices=np.array([0, 0, 9])).to_scipy_sparse(),
 }
 
 WRONG_TYPES = {
@@ -93,7 +93,7 @@ WRONG_TYPES = {
         csr() @ jax.random.key(0)
     ),
     "y must be an array": lambda: jo.accumulate(None, [1, 1], csr()),
-    "W must be a jax_ops.CSR or CSC, got ndarray": lambda: jo.accumulate([0], [1], np.eye(1)),
+    "a LowRank or a Procedural, got ndarray": lambda: jo.accumulate([0], [1], np.eye(1)),
     "transpose must be True or False, got 'no'": lambda: csrmv(transpose="no"),
     "a must be a SciPy sparse array or matrix": lambda: jo.CSR.from_scipy_sparse(np.eye(2)),
     "a must be concrete": lambda: jax.jit(jo.CSR.fromdense)(np.eye(2)),
