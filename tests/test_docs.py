@@ -1,4 +1,4 @@
-"""The examples in docstrings and in the README run."""
+"""The examples in docstrings and in the manual run."""
 
 import doctest
 import importlib
@@ -20,13 +20,21 @@ def test_docstring_examples():
     assert sum(result.failed for result in results) == 0
 
 
+def run_first_example(page, **names):
+    text = (Path(__file__).parent.parent / page).read_text()
+    exec(text.split("```python")[1].split("```")[0], names)
+    return names
+
+
 def test_readme_example():
-    names = {}
-    exec(
-        (Path(__file__).parent.parent / "README.md")
-        .read_text()
-        .split("```python")[1]
-        .split("```")[0],
-        names,
-    )
+    names = run_first_example("README.md")
     assert_equal(names["spikes"] @ names["W"], [0, 2.5, 1])
+
+
+def test_synapses_example():
+    key, other_key = jax.random.split(jax.random.key(0))
+    given = {"jax": jax, "jnp": jnp, "jo": jo, "key": key, "other_key": other_key, "n": 200}
+    names = run_first_example("docs/synapses.md", **given)
+    start = names["W"], names["ring"], jnp.linspace(0, 1, 200), jnp.zeros(200)
+    (W, *_), spikes = jax.lax.scan(names["advance"], start, jnp.arange(100))
+    assert spikes.any(axis=0).all() and (W.data != names["W"].data).any()
