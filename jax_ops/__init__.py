@@ -1,6 +1,7 @@
 """Event-driven operations for spiking networks in JAX, on CUDA and CPU."""
 
 from jax_ops import connect
+from jax_ops import io as io  # Not in `__all__`, where `import *` would hide the standard `io`.
 from jax_ops._bits.linear import binary_linear
 from jax_ops._bits.matmul import bit_matmul
 from jax_ops._bits.pack import pack_bits, unpack_bits

@@ -38,3 +38,9 @@ def test_synapses_example():
     start = names["W"], names["ring"], jnp.linspace(0, 1, 200), jnp.zeros(200)
     (W, *_), spikes = jax.lax.scan(names["advance"], start, jnp.arange(100))
     assert spikes.any(axis=0).all() and (W.data != names["W"].data).any()
+
+
+def test_recordings_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run_first_example("docs/recordings.md", jo=jo, voltages=jnp.full((1500, 3), 2.5))
+    assert capsys.readouterr().out.split() == ["2.5", "2.5"]
