@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # A requirement such as jax==0.9.0, to test against one version.
 JAX ?= jax
+# Arguments for pytest, to run a part of the suite.
+TESTS ?=
 # 12, 13, or empty for no GPU. CUDA 13 needs driver 580.
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| awk 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 ? 13 : 12) }')
@@ -20,7 +22,7 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	cargo test --quiet
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup $(TESTS)
 
 test-gpu: $(INSTALLED)
 	PATH="$(BIN):$$PATH" bash tests/on_gpu.sh

@@ -70,8 +70,19 @@ def lowering(request, monkeypatch):
             monkeypatch.setattr(f"jax_ops.{user}.{name}", jitted_with_options(module.reference))
 
 
+@pytest.fixture
+def quick_compiles(request):
+    """Turns off LLVM's optimizations on CPU, a third of the time of a test on small arrays."""
+    runs_long = any(map(request.node.get_closest_marker, ("xdist_group", "many_launches")))
+    jax.config.update(
+        "jax_disable_most_optimizations", jax.default_backend() == "cpu" and not runs_long
+    )
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(params=["plain", "prepared", "deterministic"])
-def preparation(request, monkeypatch):
+def preparation(request, monkeypatch, quick_compiles):
     """Prepares every matrix as it is built, and has small ones take the kernels of large ones."""
     if request.param == "plain":
         yield request.param

@@ -12,6 +12,8 @@ from jax.test_util import check_grads
 from tests.cases import CASES, SPARSE_CASES
 from tests.support import assert_close
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def for_cases(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
