@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import tracemalloc
 from contextlib import contextmanager
 
 import jax
@@ -24,6 +25,16 @@ def _gigabytes():
 def needs_memory(gigabytes):
     if _gigabytes() < gigabytes:
         pytest.skip(f"needs {gigabytes} GB of memory")
+
+
+def peak_bytes(work):
+    """Of Python's and NumPy's allocations, while `work` runs."""
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def large(test):

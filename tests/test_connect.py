@@ -1,7 +1,6 @@
 """The generators of `jo.connect`: their rules, and seeded tests of their distributions."""
 
 import itertools
-import tracemalloc
 from collections import Counter
 
 import jax
@@ -22,7 +21,7 @@ from jax_ops.connect import (
     small_world_torus,
     torus,
 )
-from tests.support import assert_equal, entry_rows, raises_each, random_matrix
+from tests.support import assert_equal, entry_rows, peak_bytes, raises_each, random_matrix
 
 KEY = np.uint32([0, 1])
 # Of a test that a correct generator fails for one seed in a thousand.
@@ -163,18 +162,17 @@ def test_traced_keys_and_weights():
 
 def test_memory_follows_the_entries():
     shape = 200_000, 2**31 - 1
-    tracemalloc.start()
-    try:
+
+    def build():
         built = [
             fixed_probability(KEY, shape, 5 / shape[1]),
             fixed_outdegree(KEY, shape, 5),
             fixed_total(KEY, shape, 10**6),
             fixed_indegree(KEY, (200_000, 200_000), 5),
         ]
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert all(abs(W.nnz - 10**6) < 5000 for W in built) and peak < 100e6
+        assert all(abs(W.nnz - 10**6) < 5000 for W in built)
+
+    assert peak_bytes(build) < 100e6
 
 
 def test_blocks_join_like_dense_ones(rng):

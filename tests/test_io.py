@@ -7,7 +7,6 @@ import os
 import re
 import struct
 import threading
-import tracemalloc
 import zlib
 
 import jax
@@ -19,7 +18,7 @@ from hypothesis import strategies as st
 
 import jax_ops as jo
 from jax_ops.io import SpireReader, SpireWriter, read_spire, write_spire
-from tests.support import raises_each
+from tests.support import peak_bytes, raises_each
 
 CODECS = {"gzip": gzip, "xz": lzma, "bz2": bz2}
 COMPRESS = {"plain": bytes} | {name: codec.compress for name, codec in CODECS.items()}
@@ -42,15 +41,6 @@ def assert_same(got, expected):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "a.spire"
-
-
-def peak_bytes(work):
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_the_format_is_pinned(path):

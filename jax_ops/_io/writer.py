@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import as_array, as_size, is_concrete
+from jax_ops._arrays import as_array, as_size, concrete
 from jax_ops._io import compression
 from jax_ops._io.layout import HEADER, MAX_NEURONS, VALUE, PathLike, as_path
 from jax_ops._sparse.packed import PackedSpikes
@@ -143,9 +143,9 @@ def _replaceable(path: Path) -> Path:
 
 def _on_host(frames: Any) -> np.ndarray:
     array = as_array("frames", frames.unpack() if isinstance(frames, PackedSpikes) else frames)
-    if not is_concrete(array):
+    if (values := concrete(array)) is None:
         raise TypeError("frames must be concrete; write them outside jit, or in an io_callback")
-    return np.asarray(array)
+    return values
 
 
 def _as_stored(values: np.ndarray) -> np.ndarray:
