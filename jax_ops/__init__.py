@@ -1,6 +1,6 @@
 """Event-driven operations for spiking networks in JAX, on CUDA and CPU."""
 
-from jax_ops import connect
+from jax_ops import connect, sim
 from jax_ops import io as io  # Not in `__all__`, where `import *` would hide the standard `io`.
 from jax_ops._bits.linear import binary_linear
 from jax_ops._bits.matmul import bit_matmul
@@ -48,6 +48,7 @@ __all__ = [
     "quantize_int8",
     "rate_code",
     "shift_counts",
+    "sim",
     "spike",
     "spike_linear",
     "steps_needed",

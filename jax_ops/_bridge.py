@@ -1,6 +1,6 @@
 """Registers the Rust handlers with XLA, and calls them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,14 +26,14 @@ def _filled(inputs: Inputs) -> list[jax.Array]:
     return [jax.numpy.zeros(0, np.int32) if array is None else array for array in inputs]
 
 
-def _as_int64(attributes: dict[str, int]) -> dict[str, Any]:
-    return {name: np.int64(value) for name, value in attributes.items()}
+def _typed(attributes: Mapping[str, int | str]) -> dict[str, Any]:
+    return {name: x if isinstance(x, str) else np.int64(x) for name, x in attributes.items()}
 
 
 def call(op: str, inputs: Inputs, results: Any, **attributes: int) -> Any:
     """Calls a handler. `results` is one or a list of anything with a shape and a dtype."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), results)
-    return jax.ffi.ffi_call(target_name(op), shapes)(*_filled(inputs), **_as_int64(attributes))
+    return jax.ffi.ffi_call(target_name(op), shapes)(*_filled(inputs), **_typed(attributes))
 
 
 def call_in_place(
@@ -44,19 +44,21 @@ def call_in_place(
     **attributes: int,
 ) -> jax.Array:
     """Calls a handler that updates one array in its own buffer. XLA supplies the scratch."""
-    return call_in_place_with_results(op, inputs, updated, scratch, **attributes)[0]
+    return call_updating(op, inputs, [updated], scratch, **attributes)[0]
 
 
-def call_in_place_with_results(
+def call_updating(
     op: str,
     inputs: Inputs,
-    updated: jax.Array,
+    updated: Sequence[jax.Array],
     others: Sequence[jax.ShapeDtypeStruct],
-    **attributes: int,
+    **attributes: int | str,
 ) -> list[jax.Array]:
-    results = [jax.ShapeDtypeStruct(updated.shape, updated.dtype), *others]
-    handler = jax.ffi.ffi_call(target_name(op), results, input_output_aliases={len(inputs): 0})
-    return list(handler(*_filled(inputs), updated, **_as_int64(attributes)))
+    """The arrays that a handler has updated in their own buffers, and then its other results."""
+    results = [*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in updated), *others]
+    aliases = {len(inputs) + i: i for i in range(len(updated))}
+    handler = jax.ffi.ffi_call(target_name(op), results, input_output_aliases=aliases)
+    return list(handler(*_filled(inputs), *updated, **_typed(attributes)))
 
 
 def _register() -> None:

@@ -119,6 +119,10 @@ __device__ inline T nearest(Real value) {
   }
 }
 
+// Unlike `*`, these are never fused with an addition, so results have the bits of the CPU's.
+__device__ inline f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
+__device__ inline f64 rounded_product(f64 a, f64 b) { return __dmul_rn(a, b); }
+
 template <class T>
 constexpr bool kIsFloat = kSame<T, f16> || kSame<T, bf16> || kSame<T, f32> || kSame<T, f64>;
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._arrays import as_array, is_float, is_integer, to_jax
-from jax_ops._bridge import call_in_place_with_results, unfused
+from jax_ops._bridge import call_updating, unfused
 from jax_ops._primitive import Axes, Op, aval_like, stacked
 from jax_ops._sparse.structure import MAX_AXIS
 
@@ -87,8 +87,8 @@ def _native(platform: str, ring: jax.Array, step: jax.Array) -> list[jax.Array]:
     arrived = jax.ShapeDtypeStruct((*ring.shape[:-2], ring.shape[-1]), ring.dtype)
     if ring.size == 0:
         return [ring, jnp.zeros_like(arrived)]
-    return call_in_place_with_results(
-        "take_arrivals", unfused(platform, step), ring, [arrived], slots=ring.shape[-2]
+    return call_updating(
+        "take_arrivals", unfused(platform, step), [ring], [arrived], slots=ring.shape[-2]
     )
 
 

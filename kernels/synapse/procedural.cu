@@ -1,6 +1,7 @@
 // Products with a matrix whose entries are drawn again whenever they are needed. The draws are
 // described in jax_ops/_synapse/draws.py.
 #include "sparse/spikes.cuh"
+#include "threefry.cuh"
 
 // Also in src/ops/synapse/procedural.rs.
 constexpr int kThreads = 256;
@@ -15,26 +16,6 @@ struct Procedural {
   u32 pieces;  // that a row is cut into, for scattering
   bool has_range;
 };
-
-__device__ inline uint2 threefry(uint2 key, uint2 x) {
-  const u32 keys[] = {key.x, key.y, key.x ^ key.y ^ 0x1bd11bda};
-  constexpr int kRotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
-  x.x += keys[0], x.y += keys[1];
-#pragma unroll
-  for (int group = 0; group < 5; ++group) {
-#pragma unroll
-    for (int round = 0; round < 4; ++round) {
-      x.x += x.y;
-      x.y = __funnelshift_l(x.y, x.y, kRotations[group % 2][round]) ^ x.x;
-    }
-    x.x += keys[(group + 1) % 3], x.y += keys[(group + 2) % 3] + group + 1;
-  }
-  return x;
-}
-
-// Unlike `*`, these are never fused with an addition, so weights have the bits of the CPU's.
-__device__ inline f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
-__device__ inline f64 rounded_product(f64 a, f64 b) { return __dmul_rn(a, b); }
 
 template <class Sum>
 struct Draws {

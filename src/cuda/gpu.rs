@@ -34,6 +34,8 @@ pub enum Start {
     InOrder,
     /// Perhaps before the kernel ahead has ended. See `kernels/overlap.cuh`.
     Early,
+    /// In order, and with all blocks at once, so that they may wait for each other.
+    Together,
 }
 
 /// Tells Hopper's copy engine how to cut a matrix of bytes into tiles.
@@ -229,11 +231,19 @@ impl Gpu {
         let mut pointers = [ptr::from_mut(&mut padded).cast::<c_void>()];
         // Saturating makes the driver refuse a launch that is too large.
         let narrow = |count| u32::try_from(count).unwrap_or(u32::MAX);
-        let mut early = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        let mut attribute = match start {
+            Start::Together => sys::CUlaunchAttribute {
+                id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+                pad: [0; 4],
+                value: sys::CUlaunchAttributeValue { cooperative: 1 },
+            },
+            _ => sys::CUlaunchAttribute {
+                id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                pad: [0; 4],
+                value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+            },
         };
+        let is_early = start == Start::Early && self.context.can_start_early;
         let config = sys::CUlaunchConfig {
             gridDimX: narrow(grid.blocks),
             gridDimY: 1,
@@ -243,8 +253,8 @@ impl Gpu {
             blockDimZ: 1,
             sharedMemBytes: narrow(grid.shared_bytes),
             hStream: stream as sys::CUstream,
-            attrs: &mut early,
-            numAttrs: (start == Start::Early && self.context.can_start_early).into(),
+            attrs: &mut attribute,
+            numAttrs: (is_early || start == Start::Together).into(),
         };
         // SAFETY: the function and the stream belong to the current context, and the driver copies
         // the parameters before it returns. Kernels cannot reach host memory.

@@ -1,7 +1,9 @@
 //! Names one instance of a kernel template.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::sync::{Mutex, PoisonError};
 
 use crate::dtype::DType;
 
@@ -27,6 +29,7 @@ pub(super) const HEADERS: &[Source] = &[
     source!("types.cuh"),
     source!("overlap.cuh"),
     source!("pack.cuh"),
+    source!("threefry.cuh"),
     source!("bits/matmul.cuh"),
     source!("bits/tile.cuh"),
     source!("encode/count.cuh"),
@@ -35,6 +38,11 @@ pub(super) const HEADERS: &[Source] = &[
     source!("encode/train.cuh"),
     source!("quant/hopper.cuh"),
     source!("quant/linear.cuh"),
+    source!("sim/links.cuh"),
+    source!("sim/quad.cuh"),
+    source!("sim/tables.cuh"),
+    source!("sim/team.cuh"),
+    source!("sim/tile.cuh"),
     source!("sparse/csr.cuh"),
     source!("sparse/cursor.cuh"),
     source!("sparse/events.cuh"),
@@ -98,16 +106,34 @@ pub struct Kernel {
     name: &'static str,
     types: [Option<DType>; 4],
     sizes: [Option<usize>; 2],
+    /// The text of `generated.cuh`.
+    pub(super) generated: &'static str,
 }
 
 impl Kernel {
     pub(crate) fn new(source: Source, name: &'static str, types: &[DType]) -> Self {
-        Self { source, tier: Tier::Plain, name, types: padded(types), sizes: [None; 2] }
+        Self {
+            source,
+            tier: Tier::Plain,
+            name,
+            types: padded(types),
+            sizes: [None; 2],
+            generated: "",
+        }
     }
 
     /// Adds integer arguments, which follow the types.
     pub(crate) fn with_sizes(self, sizes: &[usize]) -> Self {
         Self { sizes: padded(sizes), ..self }
+    }
+
+    /// Each distinct text is kept for good, as is the module that is compiled from it.
+    pub(crate) fn with_generated(self, text: String) -> Self {
+        static TEXTS: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+        let mut texts = TEXTS.lock().unwrap_or_else(PoisonError::into_inner);
+        let generated = texts.get(text.as_str()).copied().unwrap_or_else(|| text.leak());
+        texts.insert(generated);
+        Self { generated, ..self }
     }
 
     pub(crate) fn needing(self, tier: Tier) -> Self {

@@ -12,7 +12,7 @@ use cudarc::nvrtc::sys::nvrtcProgram as Handle;
 use libloading::Library;
 use once_cell::sync::OnceCell;
 
-use super::kernel::{HEADERS, Kernel, Tier};
+use super::kernel::{HEADERS, Kernel, Source, Tier};
 use crate::error::{Error, Result};
 
 const HOW_TO_INSTALL: &str = "Run `pip install 'jax-ops[cuda13]'` (or `cuda12`, to match JAX's \
@@ -154,8 +154,10 @@ struct Program<'a> {
 impl<'a> Program<'a> {
     fn new(api: &'a Functions, kernel: &Kernel) -> Result<Self> {
         let [text, path] = [kernel.source.text, kernel.source.path].map(c_string);
-        let texts: Vec<_> = HEADERS.iter().map(|header| c_string(header.text)).collect();
-        let paths: Vec<_> = HEADERS.iter().map(|header| c_string(header.path)).collect();
+        let generated = Source { path: "generated.cuh", text: kernel.generated };
+        let headers = HEADERS.iter().chain([&generated]);
+        let (texts, paths): (Vec<_>, Vec<_>) =
+            headers.map(|header| (c_string(header.text), c_string(header.path))).unzip();
         let mut handle = ptr::null_mut();
         // SAFETY: both arrays hold as many terminated strings as stated, and NVRTC copies them.
         check(unsafe {
@@ -163,7 +165,7 @@ impl<'a> Program<'a> {
                 &mut handle,
                 text.as_ptr(),
                 path.as_ptr(),
-                HEADERS.len() as c_int,
+                texts.len() as c_int,
                 pointers(&texts).as_ptr(),
                 pointers(&paths).as_ptr(),
             )

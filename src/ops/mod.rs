@@ -4,8 +4,10 @@ mod bits;
 mod encode;
 mod fault;
 mod quant;
+mod sim;
 mod sparse;
 mod synapse;
+mod threefry;
 
 use crate::xla::Target;
 
@@ -29,5 +31,6 @@ pub static TARGETS: &[Target] = &[
     Target::of::<bits::Pack>(),
     Target::of::<bits::Unpack>(),
     Target::of::<bits::Matmul>(),
+    Target::of::<sim::Simulate>(),
     Target::of::<fault::Fault>(),
 ];

@@ -88,7 +88,7 @@ impl<'a, Memory> Buffer<'a, Memory> {
         Ok(())
     }
 
-    pub(super) fn name(&self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         self.name
     }
 

@@ -9,6 +9,8 @@ use crate::error::{Result, ensure};
 type Buffers<'a, Memory, const I: usize, const O: usize> =
     ([Input<'a, Memory>; I], [Output<'a, Memory>; O]);
 
+type Lists<'a, Memory> = (Vec<Input<'a, Memory>>, Vec<Output<'a, Memory>>);
+
 pub struct Call<'a, Memory> {
     frame: &'a CallFrame,
     skipped: usize,
@@ -41,6 +43,11 @@ impl<'a, Memory> Call<'a, Memory> {
         Ok(self.size(name, 0..=1)? == 1)
     }
 
+    /// Empty if there is no such string.
+    pub fn text(&self, name: &str) -> &'a [u8] {
+        shim::text_attribute(self.frame, name)
+    }
+
     /// Has `buffers` leave out the first operands.
     pub fn skipping(self, skipped: usize) -> Self {
         Self { skipped, ..self }
@@ -55,17 +62,49 @@ impl<'a, Memory> Call<'a, Memory> {
         outputs: [&'static str; O],
         in_place: usize,
     ) -> Result<Buffers<'a, Memory, I, O>> {
-        let first = self.skipped;
-        let expected = (first + I + in_place, O);
+        self.expect_counts(I + in_place, O)?;
+        let inputs = self.read(inputs, |frame, i| shim::operand(frame, self.skipped + i))?;
+        let outputs = self.read(outputs, shim::result)?;
+        self.check_aliasing(&inputs, &outputs, in_place)?;
+        Ok((inputs.map(Input), outputs.map(Output)))
+    }
+
+    /// `buffers` for an op whose attributes decide how many there are.
+    pub fn lists(
+        self,
+        inputs: &[&'static str],
+        outputs: &[&'static str],
+        in_place: usize,
+    ) -> Result<Lists<'a, Memory>> {
+        self.expect_counts(inputs.len() + in_place, outputs.len())?;
+        let list = |names: &[_], first, get: fn(&CallFrame, usize) -> RawBuffer| {
+            let one = |(i, &name)| self.read([name], |frame, _| get(frame, first + i));
+            let buffers = names.iter().enumerate().map(one);
+            buffers.map(|read: Result<_>| read.map(|[buffer]| buffer)).collect::<Result<Vec<_>>>()
+        };
+        let (inputs, outputs) =
+            (list(inputs, self.skipped, shim::operand)?, list(outputs, 0, shim::result)?);
+        self.check_aliasing(&inputs, &outputs, in_place)?;
+        Ok((inputs.into_iter().map(Input).collect(), outputs.into_iter().map(Output).collect()))
+    }
+
+    fn expect_counts(&self, operands: usize, results: usize) -> Result<()> {
+        let expected = (self.skipped + operands, results);
         let got = (shim::operand_count(self.frame), shim::result_count(self.frame));
         ensure!(got == expected, "expected {expected:?} operands and results, got {got:?}");
+        Ok(())
+    }
 
-        let inputs = self.read(inputs, |frame, i| shim::operand(frame, first + i))?;
-        let outputs = self.read(outputs, shim::result)?;
+    fn check_aliasing(
+        &self,
+        inputs: &[Buffer<'a, Memory>],
+        outputs: &[Buffer<'a, Memory>],
+        in_place: usize,
+    ) -> Result<()> {
         for (i, output) in outputs.iter().enumerate() {
             let name = output.name();
             if i < in_place {
-                let place = first + I + i;
+                let place = self.skipped + inputs.len() + i;
                 let [initial] = self.read([name], |frame, _| shim::operand(frame, place))?;
                 ensure!(initial.is_same_array(output), "{name} must alias operand {place}");
             }
@@ -73,7 +112,7 @@ impl<'a, Memory> Call<'a, Memory> {
                 ensure!(!output.overlaps(other), "{name} must not overlap {}", other.name());
             }
         }
-        Ok((inputs.map(Input), outputs.map(Output)))
+        Ok(())
     }
 
     fn read<const N: usize>(

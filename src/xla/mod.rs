@@ -3,7 +3,9 @@
 mod buffer;
 mod call;
 mod handler;
+mod lockstep;
 mod pool;
+mod relaxed;
 mod shim;
 mod tiles;
 
@@ -11,4 +13,5 @@ pub use buffer::{Buffer, Device, DevicePointer, Host, Input, Output};
 pub use call::Call;
 pub use handler::{Op, Target};
 pub use pool::Pool;
+pub use relaxed::Relaxed;
 pub use tiles::{Tile, tiles};

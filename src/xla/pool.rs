@@ -56,6 +56,10 @@ impl<'a> Pool<'a> {
         Self { frame }
     }
 
+    pub fn threads(&self) -> usize {
+        shim::thread_count(self.frame).max(1)
+    }
+
     /// Runs `work` on every task, in no set order, and returns when all are done.
     pub fn for_each<Task>(
         &self,
@@ -64,7 +68,7 @@ impl<'a> Pool<'a> {
     ) {
         let threads = match tasks.len() {
             0 | 1 => 1,
-            count => count.min(shim::thread_count(self.frame)),
+            count => count.min(self.threads()),
         };
         if threads <= 1 {
             return tasks.for_each(work);
@@ -94,7 +98,7 @@ impl<'a> Pool<'a> {
         });
     }
 
-    fn fork(&self, helpers: usize, work: Work) {
+    pub(super) fn fork(&self, helpers: usize, work: Work) {
         // SAFETY: the reference is used only under the read lock, and `withdraw` removes it under
         // the write lock before this function returns. Nothing unwinds in between: `help` catches
         // panics, and a failed allocation aborts.

@@ -25,6 +25,16 @@ RawBuffer describe(const void* opaque) {
           static_cast<size_t>(buffer.rank)};
 }
 
+template <class T>
+const T* attribute(const CallFrame& frame, rust::Str name, XLA_FFI_AttrType type) {
+  for (int64_t i = 0; i < frame.attrs.size; ++i) {
+    const XLA_FFI_ByteSpan& key = *frame.attrs.names[i];
+    if (std::string_view(key.ptr, key.len) != std::string_view(name.data(), name.size())) continue;
+    return frame.attrs.types[i] == type ? static_cast<const T*>(frame.attrs.attrs[i]) : nullptr;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 bool answer_metadata_query(const CallFrame& frame) noexcept {
@@ -68,16 +78,16 @@ RawBuffer result(const CallFrame& frame, size_t index) noexcept {
 }
 
 bool integer_attribute(const CallFrame& frame, rust::Str name, int64_t& value) noexcept {
-  for (int64_t i = 0; i < frame.attrs.size; ++i) {
-    const XLA_FFI_ByteSpan& key = *frame.attrs.names[i];
-    if (std::string_view(key.ptr, key.len) != std::string_view(name.data(), name.size())) continue;
-    if (frame.attrs.types[i] != XLA_FFI_AttrType_SCALAR) return false;
-    const auto& scalar = *static_cast<const XLA_FFI_Scalar*>(frame.attrs.attrs[i]);
-    if (scalar.dtype != XLA_FFI_DataType_S64) return false;
-    value = *static_cast<const int64_t*>(scalar.value);
-    return true;
-  }
-  return false;
+  const auto* scalar = attribute<XLA_FFI_Scalar>(frame, name, XLA_FFI_AttrType_SCALAR);
+  if (scalar == nullptr || scalar->dtype != XLA_FFI_DataType_S64) return false;
+  value = *static_cast<const int64_t*>(scalar->value);
+  return true;
+}
+
+rust::Slice<const uint8_t> text_attribute(const CallFrame& frame, rust::Str name) noexcept {
+  const auto* text = attribute<XLA_FFI_ByteSpan>(frame, name, XLA_FFI_AttrType_STRING);
+  if (text == nullptr || text->len == 0) return {};
+  return {reinterpret_cast<const uint8_t*>(text->ptr), text->len};
 }
 
 bool stream(const CallFrame& frame, size_t& handle) noexcept {

@@ -24,6 +24,7 @@ size_t result_count(const CallFrame& frame) noexcept;
 RawBuffer operand(const CallFrame& frame, size_t index) noexcept;
 RawBuffer result(const CallFrame& frame, size_t index) noexcept;
 bool integer_attribute(const CallFrame& frame, rust::Str name, int64_t& value) noexcept;
+rust::Slice<const uint8_t> text_attribute(const CallFrame& frame, rust::Str name) noexcept;
 
 bool stream(const CallFrame& frame, size_t& handle) noexcept;
 size_t thread_count(const CallFrame& frame) noexcept;

@@ -37,6 +37,8 @@ mod ffi {
         fn operand(frame: &CallFrame, index: usize) -> RawBuffer;
         fn result(frame: &CallFrame, index: usize) -> RawBuffer;
         fn integer_attribute(frame: &CallFrame, name: &str, value: &mut i64) -> bool;
+        /// Empty if there is no such string.
+        fn text_attribute<'a>(frame: &'a CallFrame, name: &str) -> &'a [u8];
 
         fn stream(frame: &CallFrame, handle: &mut usize) -> bool;
         /// Zero where XLA has no pool.

@@ -1,0 +1,1 @@
+"""The simulation engine. `jax_ops.sim` lists what is public."""

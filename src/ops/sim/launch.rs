@@ -1,0 +1,184 @@
+//! Plans the persistent kernel's launch: a team of blocks for each member that runs at a time.
+
+use std::iter;
+
+use super::arguments::Arguments;
+use super::codegen::{Routine, generate, sample_program};
+use super::tables::{Array, Tables, WARP_TILE};
+use crate::cuda::{Gpu, Grid, Kernel, Start, source};
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+use crate::xla::{Device, DevicePointer};
+
+// Also in kernels/sim/tables.cuh and jax_ops/_sim/engine.py.
+const MAX_TEAMS: usize = 256;
+const TASK: usize = 128;
+const LONGEST_LOCAL_ROW: usize = 256;
+const BARRIER_BYTES: usize = 256;
+
+const MAX_WARPS: usize = 32;
+/// What the kernel declares, and a margin.
+const FIXED_SHARED_BYTES: usize = 10 << 10;
+/// In `kernels/sim/write.cu`.
+const WRITTEN_WORDS: usize = 480;
+
+/// `Run` in the kernel.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Parameters {
+    integers: Array,
+    scalars: Array,
+    rows: Array,
+    units: Array,
+    variables: Array,
+    pending: Array,
+    remainder: Array,
+    tables: DevicePointer,
+    barriers: DevicePointer,
+    scratch: DevicePointer,
+    team_bytes: u64,
+    board_at: u64,
+    queue_at: u64,
+    queue_room: u32,
+    table_words: u32,
+    table_starts: [u32; 4],
+    populations: u32,
+    rings: u32,
+    scalar_count: u32,
+    tiles: u32,
+    fan: u32,
+    members: u32,
+    team_size: u32,
+    lanes_log2: u32,
+    cached_variables: u32,
+    tune: u32,
+}
+
+/// `Words` in the kernel.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Words {
+    to: DevicePointer,
+    count: u64,
+    words: [u64; WRITTEN_WORDS],
+}
+
+/// How much lives in shared memory: nothing, the tables and scalars, or the variables too.
+fn kernel(real: DType, cached: usize, routines: &[Routine]) -> Kernel {
+    let kernel = Kernel::new(source!("sim/simulate.cu"), "simulate", &[real]);
+    kernel.with_sizes(&[cached]).with_generated(generate(routines))
+}
+
+fn writer() -> Kernel {
+    Kernel::new(source!("sim/write.cu"), "write_words", &[])
+}
+
+pub fn kernels() -> Vec<Kernel> {
+    let routines = [(&sample_program(), 1)];
+    let variants = [(DType::F32, 2), (DType::F64, 1), (DType::F32, 0)];
+    variants
+        .iter()
+        .map(|&(real, cached)| kernel(real, cached, &routines))
+        .chain([writer()])
+        .collect()
+}
+
+/// Room for every task of a step in which all neurons fire.
+fn queue_room(arguments: &Arguments<Device>) -> usize {
+    let room = iter::zip(&arguments.plan.projections, &arguments.inputs.matrices);
+    room.map(|(projection, matrix)| {
+        let entries = matrix.rows.indices.width;
+        match projection.changes {
+            Some(_) => 2 * (entries / TASK) + projection.source.count + projection.target.count,
+            None => entries / TASK + entries / LONGEST_LOCAL_ROW,
+        }
+    })
+    .sum()
+}
+
+fn knob(name: &str) -> Option<usize> {
+    std::env::var(name).ok().and_then(|text| text.parse().ok())
+}
+
+/// The blocks of a team, their warps, and the lanes that share a short row.
+fn shape(arguments: &Arguments<Device>, tiles: usize, most_blocks: usize) -> [usize; 3] {
+    const ENTRIES_FOR_A_BLOCK: usize = 1 << 15;
+    const ENTRIES_FOR_A_LANE: usize = 4;
+    let matrices = &arguments.inputs.matrices;
+    let entries: usize = matrices.iter().map(|matrix| matrix.rows.indices.width).sum();
+    let rows: usize = matrices.iter().map(|matrix| matrix.rows.indptr.width - 1).sum();
+    let row = entries.div_ceil(rows.max(1));
+    let wanted = if tiles <= 8 { 1 } else { tiles.div_ceil(2) };
+    let blocks = wanted.max(entries / ENTRIES_FOR_A_BLOCK).min(most_blocks);
+    let blocks = knob("SIM_BLOCKS").unwrap_or(blocks).min(most_blocks);
+    let least_warps = if row > LONGEST_LOCAL_ROW / 2 { MAX_WARPS } else { 8 };
+    let warps = tiles.div_ceil(blocks).clamp(least_warps, MAX_WARPS);
+    let lanes = row.div_ceil(ENTRIES_FOR_A_LANE).next_power_of_two().clamp(2, 32);
+    [blocks, knob("SIM_WARPS").unwrap_or(warps), knob("SIM_LANES").unwrap_or(lanes)]
+}
+
+pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
+    let Arguments { plan, real, members, inputs, scratch, barriers, .. } = arguments;
+    let (tables, totals) = (Tables::new(arguments), plan.totals());
+    let teams = MAX_TEAMS.min(*members);
+    let [team_size, warps, lanes] =
+        shape(arguments, tables.tiles, (gpu.multiprocessors() / teams).max(1));
+
+    let (table_bytes, room) = (size_of_val(&tables.words[..]), queue_room(arguments));
+    let board_at = totals.pending * size_of::<i64>();
+    let queue_at = board_at + tables.board * real.size();
+    let team_bytes = queue_at + room * 16;
+    let bytes = |array: &crate::xla::Output<Device>| array.len() * array.dtype().size();
+    ensure!(bytes(scratch) >= table_bytes + teams * team_bytes, "scratch is too small");
+    ensure!(bytes(barriers) == teams * BARRIER_BYTES, "barriers must have a row for each team");
+    ensure!(inputs.units.width == totals.rings, "units must have one value for each ring");
+    ensure!(room.max(tables.tiles) < 1 << 31, "the network is too large for one GPU");
+
+    let most_variables = plan.populations.iter().map(|each| each.variables()).max().unwrap_or(0);
+    let constants = (totals.scalars + totals.rings).next_multiple_of(4) * real.size();
+    let variables = tables.tiles.div_ceil(team_size) * most_variables * WARP_TILE * real.size();
+    let sizes = [0, table_bytes + constants, table_bytes + constants + variables];
+    let fits = |bytes: &usize| FIXED_SHARED_BYTES + bytes <= gpu.most_shared_bytes();
+    let cached = sizes.iter().rposition(fits).unwrap_or(0);
+
+    for (k, some) in tables.words.chunks(WRITTEN_WORDS).enumerate() {
+        let to = scratch.pointer().plus(k * WRITTEN_WORDS * size_of::<u64>());
+        let mut words = Words { to, count: some.len() as u64, words: [0; WRITTEN_WORDS] };
+        words.words[..some.len()].copy_from_slice(some);
+        gpu.launch(writer(), Grid::covering(1, WRITTEN_WORDS), &words)?;
+    }
+    arguments.records.iter().chain([barriers]).try_for_each(|array| gpu.clear(array))?;
+
+    let parameters = Parameters {
+        integers: Array::input(&inputs.integers),
+        scalars: Array::input(&inputs.scalars),
+        rows: Array::input(&inputs.rows),
+        units: Array::input(&inputs.units),
+        variables: Array::output(&arguments.variables, *members),
+        pending: Array::output(&arguments.pending, *members),
+        remainder: Array::output(&arguments.remainder, *members),
+        tables: scratch.pointer(),
+        barriers: barriers.pointer(),
+        scratch: scratch.pointer().plus(table_bytes),
+        team_bytes: team_bytes as u64,
+        board_at: board_at as u64,
+        queue_at: queue_at as u64,
+        queue_room: room as u32,
+        table_words: tables.words.len() as u32,
+        table_starts: tables.starts,
+        populations: plan.populations.len() as u32,
+        rings: totals.rings as u32,
+        scalar_count: totals.scalars as u32,
+        tiles: tables.tiles as u32,
+        fan: tables.fan as u32,
+        members: *members as u32,
+        team_size: team_size as u32,
+        lanes_log2: lanes.ilog2(),
+        cached_variables: most_variables as u32,
+        tune: knob("SIM_TUNE").unwrap_or(0) as u32,
+    };
+    let grid =
+        Grid { blocks: teams * team_size, threads: 32 * warps as u32, shared_bytes: sizes[cached] };
+    let start = if team_size > 1 { Start::Together } else { Start::InOrder };
+    gpu.launch_with(start, kernel(*real, cached, &tables.routines), grid, &parameters)
+}
