@@ -23,7 +23,7 @@ MAX_CHUNK_STEPS = 2**20
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped `simulate`. `state` and `records` are what it had reached, in `steps` steps."""
+    """Ctrl-C stopped `simulate`. `state` and `records` are what it reached, in `steps` steps."""
 
     def __init__(self, state: State, records: Any, steps: int) -> None:
         super().__init__(f"the simulation was stopped after {steps} steps")

@@ -85,8 +85,8 @@ def _checked(neuron: Neuron, before: Variables, result: Any) -> tuple[Variables,
     is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], dict)
     if not is_pair or set(result[0]) != set(before) or any(map(np.ndim, jax.tree.leaves(result))):
         raise TypeError(
-            f"{type(neuron).__name__}.update must return a dict of the numbers {sorted(before)} and "
-            f"one spike, got {jax.tree.map(np.shape, result)} as shapes"
+            f"{type(neuron).__name__}.update must return a dict of the numbers {sorted(before)} "
+            f"and one spike, got {jax.tree.map(np.shape, result)} as shapes"
         )
     fired = jnp.asarray(result[1])
     # The kernels know only whether a neuron fired, so the value is made 0 or 1 here too.

@@ -196,7 +196,8 @@ class Network(Node):
             raise TypeError("steps must be concrete, since it decides the size of the recording")
         if (size := bytes_of(probes, room, self.dtype)) > MAX_RECORDED_BYTES:
             raise ValueError(
-                f"a run may record {MAX_RECORDED_BYTES} bytes, not {size}; use simulate with on_chunk"
+                f"a run may record {MAX_RECORDED_BYTES} bytes, not {size}; "
+                "use simulate with on_chunk"
             )
         if all(isinstance(probe, Counts) for probe in probes):
             room = 0  # So that any number of steps shares one compilation.

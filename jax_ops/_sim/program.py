@@ -157,7 +157,7 @@ class Builder:
         return result
 
     def finish(self, results: Any) -> tuple[list[Any], Any, list[jax.Array], list[jax.Array]]:
-        """The instructions that the results need, the results' numbers, the scalars and the rows."""
+        """The instructions that the results need, the results' numbers, scalars and rows."""
         results = jax.tree.map(self._number, results)
         needed = set(jax.tree.leaves(results))
         for number in reversed(range(len(self._instructions))):

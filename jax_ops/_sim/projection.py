@@ -112,7 +112,7 @@ def slots_for(longest_delay: int) -> int:
 
 
 def delays_in_steps(projection: Projection, dt: float, most: int | None) -> tuple[jax.Array, int]:
-    """As uint8 or uint16, and the longest that there may be. Traced ones out of range are dropped."""
+    """As uint8 or uint16, and the longest there may be. Traced ones out of range are dropped."""
     in_ms = projection.delay is not None
     given = projection.delay if in_ms else projection.delay_steps
     steps = as_array("delay", 1 if given is None else given)

@@ -43,8 +43,8 @@ class _Leaky(Neuron):
 class Reservoir(Node):
     """A recurrent network of leaky neurons, in ticks. A pytree.
 
-    In a tick, `v - rest` shrinks by the factor `1 - leak`. Then `v` gains the input, and the weights
-    of the last tick's spikes. Above `threshold` the neuron fires, and `v` returns to `rest`.
+    In a tick, `v - rest` shrinks by the factor `1 - leak`. Then `v` gains the input, and the
+    weights of the last tick's spikes. Above `threshold` the neuron fires, and `v` returns to `rest`.
 
     Its `2 N + 1` features are `exp(-ticks since each neuron's last spike / tau)`, or 0 before its
     first; `(v - rest) / scale`; and 1.
