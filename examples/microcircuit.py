@@ -82,7 +82,8 @@ def microcircuit(key: jax.Array, scale: float = 1.0) -> tuple[sim.Network, sim.S
     for i, layer in enumerate(layers):
         inputs.append(sim.Poisson(layer, scale * external[i], gain * WEIGHT))
         inputs.append(sim.Constant(layer, (1 - 1 / gain) * mean[i]))
-        start[layer.name] = {"v": V_MEAN[i] + V_SD[i] * jax.random.normal(next(keys), layer.size)}
+        noise = jax.random.normal(next(keys), (layer.size,))
+        start[layer.name] = {"v": V_MEAN[i] + V_SD[i] * noise}
     network = sim.Network(layers, projections, inputs, dt=DT)
     return network, network.init(next(keys), start)
 
@@ -93,7 +94,7 @@ def plot(network: sim.Network, state: sim.State, path: Path) -> None:
     record = [sim.Spikes(layer[: layer.size // 4]) for layer in network.populations]
     _, rasters = network.run(state, network.steps(400), record)
     figure = Figure(figsize=(9, 9), layout="constrained")
-    rows = figure.subplots(len(NAMES), sharex=True, height_ratios=np.sqrt(NEURONS))
+    rows = figure.subplots(len(NAMES), sharex=True, height_ratios=np.sqrt(NEURONS).tolist())
     for name, spikes, ax in zip(NAMES, rasters, rows, strict=True):
         sim.plot_raster(spikes, DT, ax=ax, color="C0" if name.endswith("E") else "C3", ms=1.5)
         ax.set(ylabel=name, yticks=[])

@@ -72,7 +72,7 @@ class Op:
         batching.primitive_batchers[primitive] = partial(self._batch, batch)
 
     def __call__(self, *operands: jax.Array, **params: Any) -> Any:
-        result = self._primitive.bind(*_vary_together(operands), **params)
+        result = self._primitive.bind(*vary_together(operands), **params)
         return list(result) if self._primitive.multiple_results else result
 
     def _jvp(
@@ -139,7 +139,7 @@ def _varying_axes(x: jax.Array) -> frozenset[Any]:
     return aval.mat.varying if hasattr(aval, "mat") else aval.vma  # `vma` is jax 0.9's name.
 
 
-def _vary_together(operands: Sequence[jax.Array]) -> list[jax.Array]:
+def vary_together(operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Under `shard_map`, makes all vary over the same axes; transposed, that sums gradients."""
     varying = [_varying_axes(x) for x in operands]
     common = frozenset().union(*varying)

@@ -112,6 +112,12 @@ def reference_data():
 
 
 @pytest.fixture
+def brian2(reference_data):
+    with np.load(reference_data("coba_brian2.npz")) as file:
+        return dict(file)
+
+
+@pytest.fixture
 def python():
     """Runs a fresh interpreter on arguments, or on `code`."""
 

@@ -133,6 +133,12 @@ def assert_equal(got, expected):
     np.testing.assert_array_equal(np.asarray(got).astype(np.float64), expected)
 
 
+def assert_same_spikes(raster, spikes):
+    expected = sorted(spike for spike in spikes.tolist() if spike[0] < len(raster))
+    assert len(expected) > 5000
+    assert np.argwhere(raster).tolist() == expected
+
+
 def assert_close(got, expected, tolerance=1e-5):
     """Compares arrays, or pytrees of them."""
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):

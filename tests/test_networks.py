@@ -12,15 +12,9 @@ import scipy.sparse
 
 import jax_ops as jo
 from examples import coba, connectome, stdp
-from tests.support import assert_equal, run_example
+from tests.support import assert_equal, assert_same_spikes, run_example
 
 PNG = b"\x89PNG"
-
-
-@pytest.fixture
-def brian2(reference_data):
-    with np.load(reference_data("coba_brian2.npz")) as file:
-        return dict(file)
 
 
 def coba_of(brian2, dtype=np.float32):
@@ -29,12 +23,6 @@ def coba_of(brian2, dtype=np.float32):
     start = [jnp.asarray(brian2[name], dtype) for name in ("v0", "ge0", "gi0")]
     state = coba.State(*start, jnp.full(4000, coba.REFRACTORY_STEPS, jnp.int32))
     return state, *map(jo.CSR.from_scipy_sparse, (links[:3200], links[3200:]))
-
-
-def assert_same_spikes(raster, spikes):
-    expected = sorted(spike for spike in spikes.tolist() if spike[0] < len(raster))
-    assert len(expected) > 5000
-    assert np.argwhere(raster).tolist() == expected
 
 
 @pytest.mark.many_launches

@@ -40,7 +40,7 @@ def run(
         *(jnp.asarray(x)[None] for x in leaves), tree=tree, probes=probes, room=room
     )
     results, split = [x[0] for x in results], len(results) - len(probes)
-    return jax.tree.structure(state).unflatten(results[:split]), results[split:]
+    return jax.tree.unflatten(jax.tree.structure(state), results[:split]), results[split:]
 
 
 def _members(operands: Sequence[Any]) -> int:

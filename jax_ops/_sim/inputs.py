@@ -49,7 +49,7 @@ class Poisson(Node):
     target: Any = static()
     rate: Parameter
     weight: Parameter = 1.0
-    synapse: str | None = static(None)
+    synapse: str | None = static(default=None)
 
     def __post_init__(self) -> None:
         check_kind("synapse", self.synapse, str | None, "the name of a synapse")
@@ -72,9 +72,9 @@ class Timed(Node):
 
     target: Any = static()
     values: Any
-    synapse: str | None = static(None)
+    synapse: str | None = static(default=None)
     _: KW_ONLY
-    hold: int = static(1)
+    hold: int = static(default=1)
     start: Any = 0
 
     def __post_init__(self) -> None:
@@ -136,5 +136,5 @@ def poisson_counts(
         return k + 1, counts, chance, jnp.where(is_open, rest - chance, 0)
 
     rest = of_some - bits.astype(mean.dtype) * 2.0**-32
-    first = jnp.ones((), mean.dtype), rest * 0, chance + rest * 0, rest
+    first: tuple[jax.Array, ...] = jnp.ones((), mean.dtype), rest * 0, chance + rest * 0, rest
     return lax.while_loop(lambda carry: jnp.any(carry[3] > 0), draw_next, first)[1]

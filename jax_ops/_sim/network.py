@@ -55,9 +55,9 @@ class Network(Node):
     projections: Sequence[Projection] = ()
     inputs: Sequence[Input] = ()
     _: KW_ONLY
-    dt: float = static(0.1)
-    dtype: Any = static(np.float32)
-    max_delay: float | None = static(None)
+    dt: float = static(default=0.1)
+    dtype: Any = static(default=np.float32)
+    max_delay: float | None = static(default=None)
     # For each projection: its delays in steps, and its columns if it is plastic.
     delays: tuple[jax.Array, ...] = field(init=False, repr=False)
     views: tuple[tuple[jax.Array, ...], ...] = field(init=False, repr=False)
@@ -147,7 +147,9 @@ class Network(Node):
         if key is None and any(isinstance(given, Poisson) for given in self.inputs):
             raise TypeError("a network with Poisson inputs needs a key, such as jax.random.key(0)")
         seed = (
-            jnp.zeros(2, np.uint32) if key is None else jax.random.bits(as_key(key), 2, np.uint32)
+            jnp.zeros(2, np.uint32)
+            if key is None
+            else jax.random.bits(as_key(key), (2,), np.uint32)
         )
         check_kind("values", values, Mapping | None, "a dict like {'cells': {'v': -60.0}}")
         state = _initial(self, seed)

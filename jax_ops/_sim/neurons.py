@@ -64,7 +64,7 @@ class LIF(Neuron):
     reset: Parameter = -65.0
     refractory: Parameter = 0.0
     resistance: Parameter = 1.0
-    surrogate: str | Surrogate = static("superspike")
+    surrogate: str | Surrogate = static(default="superspike")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -124,7 +124,7 @@ class Izhikevich(Neuron):
     c: Parameter = -65.0
     d: Parameter = 8.0
     peak: Parameter = 30.0
-    surrogate: str | Surrogate = static("superspike")
+    surrogate: str | Surrogate = static(default="superspike")
 
     def initial(self) -> Variables:
         return {"v": self.c, "u": self.b * self.c}

@@ -12,7 +12,7 @@ from jax_ops._arrays import as_array, check_positive, check_range, to_jax
 Parameter = Any
 
 
-def static(default: Any = dataclasses.MISSING, *, init: bool = True, kw_only: Any = None) -> Any:
+def static(*, default: Any = dataclasses.MISSING, init: bool = True, kw_only: Any = None) -> Any:
     """A field that is not a leaf: it is hashable, and a new value compiles anew."""
     options = {} if kw_only is None else {"kw_only": kw_only}
     return dataclasses.field(default=default, init=init, metadata={"static": True}, **options)

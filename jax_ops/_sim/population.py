@@ -43,7 +43,7 @@ class Population(Node):
     size: int = static()
     neuron: Neuron
     synapses: Mapping[str, Synapse] = field(default_factory=lambda: {"delta": Delta()})
-    method: str = static("exact", kw_only=True)
+    method: str = static(default="exact", kw_only=True)
 
     def __post_init__(self) -> None:
         check_kind("name", self.name, str, "a string")

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from jax_ops._primitive import vary_together
+
 MAX_INSTRUCTIONS = 4096
 
 _UNARY = {"abs", "cos", "exp", "expm1", "floor", "log", "log1p", "sin", "sqrt", "tanh"}
@@ -64,9 +66,8 @@ class Builder:
         """Applies a JAX function of scalars to pytrees of values."""
         scalars = jax.tree.map(lambda _: jax.ShapeDtypeStruct((), self._dtype), arguments)
         jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*scalars)
-        return jax.tree.structure(results).unflatten(
-            self._inline(jaxpr, jax.tree.leaves(arguments))
-        )
+        values = self._inline(jaxpr, jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(results), values)
 
     def _inline(self, closed: Any, arguments: Sequence[Value]) -> list[Value]:
         jaxpr = closed.jaxpr
@@ -192,7 +193,7 @@ def _evaluate(equation: Any, operands: list[Any]) -> list[Value]:
         return operands
 
     def bind(*arrays: Any) -> list[Any]:
-        results = equation.primitive.bind(*arrays, **equation.params)
+        results = equation.primitive.bind(*vary_together(arrays), **equation.params)
         return list(results) if equation.primitive.multiple_results else [results]
 
     axes = [0 if operand.is_row else None for operand in operands]

@@ -57,12 +57,12 @@ class Projection(Node):
     source: Any = static()
     target: Any = static()
     W: CSR
-    synapse: str | None = static(None)
+    synapse: str | None = static(default=None)
     _: KW_ONLY
     delay: Any = None
     delay_steps: Any = None
     plasticity: STDP | None = None
-    name: str = static("")
+    name: str = static(default="")
 
     def __post_init__(self) -> None:
         source, target = as_group("source", self.source), as_group("target", self.target)
@@ -118,7 +118,7 @@ def delays_in_steps(projection: Projection, dt: float, most: int | None) -> tupl
     steps = as_array("delay", 1 if given is None else given)
     with jax.ensure_compile_time_eval():
         if in_ms:
-            steps = (steps / dt).round()
+            steps = as_array("delay", (steps / dt).round())
         if is_concrete(steps):
             limit = most or MAX_DELAY_STEPS
             rule = f"must be from 1 to {limit}, at dt = {dt} ms"

@@ -44,7 +44,7 @@ class Reservoir(Node):
     """A recurrent network of leaky neurons, in ticks. A pytree.
 
     In a tick, `v - rest` shrinks by the factor `1 - leak`. Then `v` gains the input, and the
-    weights of the last tick's spikes. Above `threshold` the neuron fires, and `v` returns to `rest`.
+    weights of the last tick's spikes. Above `threshold` it fires, and `v` returns to `rest`.
 
     Its `2 N + 1` features are `exp(-ticks since each neuron's last spike / tau)`, or 0 before its
     first; `(v - rest) / scale`; and 1.
@@ -66,7 +66,7 @@ class Reservoir(Node):
     threshold: Parameter = 1.0
     tau: Parameter = 5.0
     scale: Parameter = 1.0
-    dtype: Any = static(np.float32)
+    dtype: Any = static(default=np.float32)
 
     def __post_init__(self) -> None:
         check_kind("W", self.W, CSR | LowRank, "a jax_ops.CSR or LowRank")
