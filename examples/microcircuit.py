@@ -7,10 +7,10 @@ those of the reference model, INM-6/microcircuit-PD14-model. Units are ms, mV an
 import argparse
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
@@ -44,13 +44,16 @@ DT, TAU_SYNAPSE, EXTERNAL_HZ, SETTLING = 0.1, 0.5, 8, 500
 LONGEST_DELAY_STEPS = 63
 
 
+def numpy_generator(key: jax.Array) -> np.random.Generator:
+    """JAX's own would compile anew for each size."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
 def project(
     key: jax.Array, source: sim.Population, target: sim.Population, count: int, weight: float
 ) -> sim.Projection:
-    for_structure, for_values = jax.random.split(key)
-    W = jo.connect.fixed_total(for_structure, (source.size, target.size), count, allow_repeats=True)
-    # NumPy draws these, since JAX would compile anew for each count.
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(for_values)))
+    W = jo.connect.fixed_total(key, (source.size, target.size), count, allow_repeats=True)
+    rng = numpy_generator(jax.random.fold_in(key, 1))
     weights = weight * (1 + 0.1 * rng.standard_normal(count, np.float32))
     delays = (1.5 if weight > 0 else 0.75) * (1 + 0.5 * rng.standard_normal(count, np.float32))
     steps = np.clip(np.round(delays / DT), 1, LONGEST_DELAY_STEPS).astype(np.uint8)
@@ -71,10 +74,12 @@ def microcircuit(key: jax.Array, scale: float = 1.0) -> tuple[sim.Network, sim.S
     keys = (jax.random.fold_in(key, i) for i in itertools.count())
 
     counts = np.round(SYNAPSES * scale**2).astype(int)
-    projections = [
-        project(next(keys), layers[j], layers[i], counts[i, j], gain * float(WEIGHTS[i, j]))
+    jobs = [
+        (next(keys), layers[j], layers[i], counts[i, j], gain * float(WEIGHTS[i, j]))
         for i, j in np.argwhere(counts)
     ]
+    with ThreadPoolExecutor(8) as pool:
+        projections = list(pool.map(lambda job: project(*job), jobs))
     external = EXTERNAL_INPUTS * EXTERNAL_HZ
     mean = ((SYNAPSES * WEIGHTS) @ REFERENCE_HZ / NEURONS + external * WEIGHT) * TAU_SYNAPSE / 1000
     inputs: list[sim.Poisson | sim.Constant] = []
@@ -82,8 +87,9 @@ def microcircuit(key: jax.Array, scale: float = 1.0) -> tuple[sim.Network, sim.S
     for i, layer in enumerate(layers):
         inputs.append(sim.Poisson(layer, scale * external[i], gain * WEIGHT))
         inputs.append(sim.Constant(layer, (1 - 1 / gain) * mean[i]))
-        noise = jax.random.normal(next(keys), (layer.size,))
-        start[layer.name] = {"v": V_MEAN[i] + V_SD[i] * noise}
+        start[layer.name] = {
+            "v": numpy_generator(next(keys)).normal(V_MEAN[i], V_SD[i], layer.size)
+        }
     network = sim.Network(layers, projections, inputs, dt=DT)
     return network, network.init(next(keys), start)
 
@@ -137,7 +143,7 @@ def main() -> None:
 
     print("population  rate (Hz)  reference")
     for name, spikes, reference in zip(NAMES, counts, REFERENCE_HZ, strict=True):
-        print(f"{name:<10}{jnp.mean(spikes) / model_seconds:>11.3f}{reference:>11.3f}")
+        print(f"{name:<10}{np.mean(spikes) / model_seconds:>11.3f}{reference:>11.3f}")
     print(f"wall time over model time: {seconds / model_seconds:.3f}")
     if memory := device.memory_stats():
         print(f"peak device memory: {memory['peak_bytes_in_use'] / 1e9:.2f} GB")

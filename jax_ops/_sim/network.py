@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from jax_ops._sim.projection import (
     delays_in_steps,
     slots_for,
 )
-from jax_ops._sim.state import State, check_state
+from jax_ops._sim.state import Layout, State, check_state, layout_of_state
 from jax_ops._sparse.structure import MAX_AXIS
 
 MAX_PARTS = 4096
@@ -233,7 +234,10 @@ class Network(Node):
 
     def _check_state(self, state: State) -> None:
         as_dtype(self.dtype)
-        check_state(state, _initial.eval_shape(self, jax.ShapeDtypeStruct((2,), np.uint32)))
+        if self not in _LAYOUTS:
+            seed = jax.ShapeDtypeStruct((2,), np.uint32)
+            _LAYOUTS[self] = layout_of_state(_initial.eval_shape(self, seed))
+        check_state(state, _LAYOUTS[self])
 
     def _as_probes(self, state: State, record: Any) -> tuple[tuple[Probe, ...], Any]:
         self._check_state(state)
@@ -244,6 +248,10 @@ class Network(Node):
             if isinstance(probe, Trace):
                 _check_variable(name, probe.variable, state.variables[name])
         return probes, tree
+
+
+# Working one out takes longer than a short run.
+_LAYOUTS = WeakKeyDictionary[Network, Layout]()
 
 
 @jax.jit

@@ -30,16 +30,22 @@ class Node:
         fixed = [field.name for field in fields if field.metadata.get("static")]
         children = [field.name for field in fields if field.name not in fixed]
 
+        keys = list(map(jax.tree_util.GetAttrKey, children))
+
         def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
-            keyed = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in children]
-            return keyed, tuple(getattr(node, name) for name in fixed)
+            values = vars(node)
+            return [values[name] for name in children], tuple([values[name] for name in fixed])
+
+        def flatten_with_keys(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
+            values, constants = flatten(node)
+            return list(zip(keys, values, strict=True)), constants
 
         def unflatten(constants: tuple[Any, ...], values: Any) -> Node:
             node = object.__new__(cls)
             node._set(**dict(zip(fixed + children, (*constants, *values), strict=True)))
             return node
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def _set(self, **values: Any) -> None:
         vars(self).update(values)

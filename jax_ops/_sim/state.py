@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import numpy as np
 
 from jax_ops._sim.node import Node, check_kind
 
@@ -30,22 +29,27 @@ class State(Node):
     remainder: Arrays
 
 
-def check_state(state: Any, expected: State) -> None:
-    """Raises unless the state has the arrays of `expected`, with their shapes and dtypes."""
+# The dtype and the shape at each place in a state.
+Layout = dict[Any, tuple[Any, Any]]
+
+
+def layout_of_state(state: State) -> Layout:
+    return {
+        path: (getattr(leaf, "dtype", type(leaf).__name__), getattr(leaf, "shape", None))
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }
+
+
+def check_state(state: Any, needed: Layout) -> None:
     check_kind("state", state, State, "a State, from the network's init")
+    if (got := layout_of_state(state)) == needed:
+        return
 
-    def described(tree: State) -> dict[str, str]:
-        return {
-            jax.tree_util.keystr(path): f"{np.dtype(leaf.dtype)}{list(leaf.shape)}"
-            if hasattr(leaf, "dtype")
-            else type(leaf).__name__
-            for path, leaf in jax.tree.leaves_with_path(tree)
-        }
+    def described(dtype: Any, shape: Any = None) -> str:
+        return f"{dtype}{'' if shape is None else list(shape)}"
 
-    got, needed = described(state), described(expected)
-    for place in needed | got:
-        if got.get(place) != needed.get(place):
-            raise ValueError(
-                f"state{place} is {got.get(place, 'missing')}, but this network needs "
-                f"{needed.get(place, 'none')}"
-            )
+    path = next(path for path in needed | got if got.get(path) != needed.get(path))
+    raise ValueError(
+        f"state{jax.tree_util.keystr(path)} is {described(*got.get(path, ['missing']))}, but this "
+        f"network needs {described(*needed.get(path, ['none']))}"
+    )

@@ -8,9 +8,11 @@
 // This defines `advance`, in the terms of the headers above.
 #include "generated.cuh"
 
+constexpr u32 kMaxWarps = 32, kMaxWidth = 4;
+
 // The spikes of a block's current tiles. It has room for all of their neurons.
 struct Fired {
-  u16 neurons[kMaxWarps * kTile];
+  u16 neurons[kMaxWarps * kWarp * kMaxWidth];
   uint2 tiles[kMaxWarps];  // each warp's population and first neuron
   u32 counts[2];           // which take turns, so that one can be reset
 };
@@ -28,8 +30,11 @@ __device__ inline void for_each_sum(const Member<Real>& member, const Team& team
 }
 
 // `Cached` says how much lives in shared memory: 1 for tables and scalars, 2 for variables too.
-template <class Real, int Cached>
+// A thread has `Width` neurons: one is done soonest, and four take the fewest instructions.
+template <class Real, int Cached, int Width>
 struct Block {
+  static constexpr u32 kTile = Width * kWarp;
+
   const Run& p;
   Member<Real>& member;
   Team& team;
@@ -38,9 +43,9 @@ struct Block {
 
   __device__ u32 tile_number(u32 local) const { return local * p.team_size + team.rank; }
 
-  __device__ Tile<Real> tile(u32 local, u32 index, bool is_cached) const {
+  __device__ Tile<Real, Width> tile(u32 local, u32 index, bool is_cached) const {
     const Population& population = member.population(index);
-    const u32 lane = threadIdx.x % kWarp * kQuad;
+    const u32 lane = threadIdx.x % kWarp * Width;
     const u32 first = (tile_number(local) - population.first_tile) * kTile + lane;
     if (is_cached)
       return {member, population, first, cache + local * p.cached_variables * kTile + lane, kTile};
@@ -53,7 +58,8 @@ struct Block {
       for (u32 local = threadIdx.x / kWarp; tile_number(local) < p.tiles;
            local += blockDim.x / kWarp) {
         const u32 index = member.population_of(tile_number(local));
-        const Tile<Real> from = tile(local, index, !to_cache), to = tile(local, index, to_cache);
+        const Tile<Real, Width> from = tile(local, index, !to_cache),
+                                to = tile(local, index, to_cache);
         for (u32 k = 0; k < from.population.variables; ++k) to.update(k, from.variable(k));
       }
     }
@@ -81,25 +87,24 @@ struct Block {
     move_variables(false);
   }
 
-  __device__ void advance_tile(u32 local, u32 index, u32 step, u32& count) const {
-    const Tile<Real> mine = tile(local, index, Cached == 2);
-    const Population& population = mine.population;
-    const Quad<Real> spikes = advance(population.routine, mine);
-    u32 bits = 0;
-    EACH_NEURON bits |= u32(spikes[i] != 0 && mine.first + i < population.size) << i;
+  // Returns a bit for each of this thread's neurons that fired.
+  __device__ u32 advance_tile(const Tile<Real, Width>& mine, u32 index, u32& count) const {
+    const u32 size = mine.population.size;
     if (threadIdx.x % kWarp == 0) fired.tiles[threadIdx.x / kWarp] = {index, mine.first};
+    const Values<Real, Width> spikes = advance(mine.population.routine, mine);
+    u32 bits = 0;
+    EACH_NEURON bits |= u32((spikes[i] != 0) & (mine.first + i < size)) << i;
     for (u32 rest = bits; rest; rest &= rest - 1)
-      fired.neurons[atomicAdd(&count, 1)] = threadIdx.x * kQuad + __ffs(rest) - 1;
-    for (u32 k = 0; k < population.probes; ++k)
-      mine.record(member.probe(population.first_probe + k), bits, step);
+      fired.neurons[atomicAdd(&count, 1)] = threadIdx.x * Width + __ffs(rest) - 1;
+    return bits;
   }
 
-  // A group of lanes takes one link of one spike.
+  // A group of lanes takes one link of one spike. The last warps go first: they may have no tile.
   __device__ void spread(u32 spikes) const {
     const u32 lanes = 1 << p.lanes_log2, lane = threadIdx.x & (lanes - 1);
-    for (u32 pair = threadIdx.x >> p.lanes_log2; pair < spikes * p.fan;
+    for (u32 pair = (blockDim.x - 1 - threadIdx.x) >> p.lanes_log2; pair < spikes << p.fan_log2;
          pair += blockDim.x >> p.lanes_log2) {
-      const u32 k = pair / spikes, neuron = fired.neurons[pair - k * spikes];
+      const u32 k = pair & ((1 << p.fan_log2) - 1), neuron = fired.neurons[pair >> p.fan_log2];
       const uint2 origin = fired.tiles[neuron / kTile];
       const Population& population = member.population(origin.x);
       if (k >= population.links) continue;
@@ -110,11 +115,12 @@ struct Block {
       const i32* offsets = link.indptr.of<i32>(member.index) + row;
       const u32 first = max(__ldg(offsets), 0);
       const u32 end = min(u32(max(__ldg(offsets + 1), 0)), link.entries);
-      if (end <= first) continue;
-      if (link.kind == LinkKind::kFixed && end - first <= kLongestLocalRow) {
-        deliver(member, link, first + lane, end, lanes);
+      const Outlet<Real> outlet(member, link);
+      if (end <= first + (link.kind == LinkKind::kFixed ? kLongestLocalRow : 0)) {
+        deliver(member, link, outlet, first + lane, end, lanes);
         continue;
       }
+      if (link.kind == LinkKind::kFixed) prefetch(member, link, first, end, lane, lanes);
       const u32 tasks = pieces(end - first, kTask);
       const u32 group = kAllLanes >> (kWarp - lanes) << (threadIdx.x % kWarp - lane);
       const u32 start = __shfl_sync(group, lane == 0 ? team.reserve(tasks) : 0, 0, lanes);
@@ -131,10 +137,11 @@ struct Block {
     for (u32 k = tile_number(threadIdx.x / kWarp); k < min(tasks, p.queue_room); k += warps) {
       const Task task = member.queue()[k];
       const Link& link = member.link(task.link);
+      const Outlet<Real> outlet(member, link);
       if (link.kind == LinkKind::kFixed) {
-        deliver(member, link, task.first + lane, task.end, kWarp);
+        deliver(member, link, outlet, task.first + lane, task.end, kWarp);
       } else {
-        learn(member, link, task, lane);
+        learn(member, link, outlet, task, lane);
       }
     }
   }
@@ -150,12 +157,14 @@ struct Block {
     for (i32 step = 0; step < steps; ++step, ++member.now) {
       for (u32 base = 0; tile_number(base) < p.tiles; base += warps, turn ^= 1) {
         if (base) __syncthreads();
-        if (const u32 tile = tile_number(base + warp); tile < p.tiles) {
-          const u32 index = base ? member.population_of(tile) : first_population;
-          advance_tile(base + warp, index, step, fired.counts[turn]);
-        }
+        const u32 number = tile_number(base + warp);
+        const u32 index = base ? member.population_of(number) : first_population;
+        const Tile<Real, Width> mine = tile(base + warp, index, Cached == 2);
+        const u32 bits = number < p.tiles ? advance_tile(mine, index, fired.counts[turn]) : 0;
         __syncthreads();
         if (threadIdx.x == 0) fired.counts[turn ^ 1] = 0;
+        for (u32 k = 0; number < p.tiles && k < mine.population.probes; ++k)
+          mine.record(member.probe(mine.population.first_probe + k), bits, step);
         spread(fired.counts[turn]);
       }
       if (const u32 tasks = team.meet()) {
@@ -167,8 +176,8 @@ struct Block {
   }
 };
 
-template <class Real, int Cached>
-__global__ __launch_bounds__(kMaxWarps* kWarp) void simulate(const __grid_constant__ Run p) {
+template <class Real, int Cached, int Width, int MostWarps>
+__global__ __launch_bounds__(MostWarps* kWarp, 1) void simulate(const __grid_constant__ Run p) {
   extern __shared__ __align__(16) u64 tables[];
   __shared__ Meeting meeting;
   __shared__ Fired fired;
@@ -194,6 +203,6 @@ __global__ __launch_bounds__(kMaxWarps* kWarp) void simulate(const __grid_consta
       member.tables = tables, member.scalars = scalars, member.units = units;
       __syncthreads();
     }
-    Block<Real, Cached>{p, member, team, fired, cache}.run();
+    Block<Real, Cached, Width>{p, member, team, fired, cache}.run();
   }
 }

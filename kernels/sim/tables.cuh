@@ -3,9 +3,6 @@
 #pragma once
 #include "types.cuh"
 
-constexpr u32 kQuad = 4;  // neurons of a thread
-constexpr u32 kTile = kQuad * kWarp;
-constexpr u32 kMaxWarps = 32;
 constexpr u32 kTask = 128;  // entries
 constexpr u32 kLongestLocalRow = 256;
 constexpr u32 kIntegers = 5;  // before the starts of timed inputs
@@ -67,9 +64,8 @@ struct Run {
   char* scratch;  // each team's sums, board and queue
   u64 team_bytes, board_at, queue_at;
   u32 queue_room, table_words, table_starts[4];
-  u32 populations, rings, scalar_count, tiles, fan, members, team_size, lanes_log2;
+  u32 populations, rings, scalar_count, tiles, fan_log2, members, team_size, lanes_log2;
   u32 cached_variables;  // for each tile
-  u32 tune;
 };
 
 // Some entries of one row, for any warp of the team to take.
@@ -102,7 +98,10 @@ struct Member {
   __device__ const Probe& probe(u32 k) const { return entry<Probe>(3, k); }
 
   __device__ i32 integer(u32 k) const { return __ldg(p.integers.of<i32>(index) + k); }
-  __device__ i64* sums() const { return reinterpret_cast<i64*>(scratch); }
+  __device__ i64* sums() const {
+    __builtin_assume(__isGlobal(scratch));
+    return reinterpret_cast<i64*>(scratch);
+  }
   __device__ Real* board() const { return reinterpret_cast<Real*>(scratch + p.board_at); }
   __device__ Task* queue() const { return reinterpret_cast<Task*>(scratch + p.queue_at); }
 

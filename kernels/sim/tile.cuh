@@ -1,66 +1,62 @@
 // What a generated program reads and writes, for one thread's neurons in one step.
 #pragma once
-#include "sim/quad.cuh"
+#include "sim/values.cuh"
 #include "threefry.cuh"
 
-struct Sums {
-  longlong2 low, high;
-};
-
-template <class Real>
+template <class Real, int Width>
 struct Tile {
+  using Reals = Values<Real, Width>;
+  using Sums = Values<i64, Width>;
+
   const Member<Real>& member;
   const Population& population;
   u32 first;  // neuron
   Real* variables;
   u64 spacing;  // between variables
 
-  __device__ Quad<Real> variable(u32 k) const { return Quad<Real>::at(variables + k * spacing); }
+  __device__ Reals variable(u32 k) const { return Reals::at(variables + k * spacing); }
 
-  __device__ void update(u32 k, Quad<Real> values) const {
-    Quad<Real>::at(variables + k * spacing) = values;
-  }
+  __device__ void update(u32 k, Reals values) const { Reals::at(variables + k * spacing) = values; }
 
-  __device__ Quad<Real> scalar(u32 k) const {
-    const Real value = member.scalars[population.first_scalar + k];
-    return {value, value, value, value};
+  __device__ Reals scalar(u32 k) const {
+    Reals result;
+    EACH_NEURON result[i] = member.scalars[population.first_scalar + k];
+    return result;
   }
 
   __device__ u64 place(u64 at, u32 k) const { return at + u64(k) * population.padded + first; }
 
-  __device__ Quad<Real> row(u32 k) const {
-    return Quad<Real>::at(member.p.rows.template of<Real>(member.index) +
-                          place(population.rows_at, k));
+  __device__ Reals row(u32 k) const {
+    return Reals::at(member.p.rows.template of<Real>(member.index) + place(population.rows_at, k));
   }
 
-  __device__ void show(u32 k, Quad<Real> values) const {
-    Quad<Real>::at(member.board() + place(population.board_at, k)) = values;
+  __device__ void show(u32 k, Reals values) const {
+    Reals::at(member.board() + place(population.board_at, k)) = values;
   }
 
-  __device__ longlong2* slot(u32 k) const {
+  __device__ Sums& sums(u32 k) const {
     const Ring& ring = member.ring(population.first_ring + k);
-    return reinterpret_cast<longlong2*>(member.sums() + place(ring.at, member.now & ring.mask));
+    return Sums::at(member.sums() + ring.at + ((member.now & ring.mask) * ring.padded + first));
   }
 
-  __device__ Sums sums(u32 k) const { return {__ldcg(slot(k)), __ldcg(slot(k) + 1)}; }
-
-  __device__ Quad<Real> arrivals(u32 k, Sums sums) const {
-    const Real unit = member.units[population.first_ring + k];
-    return {rounded_product(Real(sums.low.x), unit), rounded_product(Real(sums.low.y), unit),
-            rounded_product(Real(sums.high.x), unit), rounded_product(Real(sums.high.y), unit)};
+  __device__ Reals arrivals(u32 k, Sums sums) const {
+    Reals result;
+    EACH_NEURON result[i] = rounded_product(Real(sums[i]), member.units[population.first_ring + k]);
+    return result;
   }
 
-  __device__ void clear(u32 k, Sums sums) const {
-    if (sums.low.x | sums.low.y) __stcg(slot(k), longlong2{});
-    if (sums.high.x | sums.high.y) __stcg(slot(k) + 1, longlong2{});
+  __device__ void clear(Sums& slot, Sums sums) const {
+    i64 any = 0;
+    EACH_NEURON any |= sums[i];
+    if (any) slot = {};
   }
 
-  __device__ Quad<Real> sample(u32 k) const {
+  __device__ Reals sample(u32 k) const {
     const Timed& timed = member.timed(population.first_timed + k);
     const u32 since = member.now - member.integer(kIntegers + population.first_timed + k);
     const u64 row = since / timed.hold;
     const Real* values = timed.values.of<Real>(member.index) + row * timed.width;
-    Quad<Real> result;
+    Reals result;
     EACH_NEURON {
       const u32 column = first + i - timed.first;
       const bool is_given = i32(since) >= 0 && row < timed.length && column < timed.count;
@@ -70,21 +66,25 @@ struct Tile {
   }
 
   // See `poisson_counts` in jax_ops/_sim/inputs.py.
-  __device__ Quad<Real> poisson(u32 input, Quad<Real> mean, Quad<Real> chance,
-                                Quad<Real> rest) const {
+  __device__ Reals poisson(u32 input, Reals mean, Reals chance, Reals rest) const {
     constexpr Real kTiny = 0x1p-32;
     const uint2 key = {u32(member.integer(3)), member.integer(4) + population.stream + input};
-    const uint2 low = threefry(key, {first / 2, member.now});
-    const uint2 high = threefry(key, {first / 2 + 1, member.now});
-    const u32 words[] = {low.x, low.y, high.x, high.y};
-    Quad<Real> counts;
-    EACH_NEURON rest[i] -= Real(words[i]) * kTiny, counts[i] = rest[i] * 0;
-    for (Real k = 1; k < 256 && (rest[0] > 0 || rest[1] > 0 || rest[2] > 0 || rest[3] > 0); ++k) {
+    Reals counts;
+    bool is_any_open = false;
+    EACH_NEURON {
+      const uint2 words = threefry(key, {first / 2 + i / 2, member.now});
+      rest[i] -= Real((Width == 1 ? first : i) % 2 ? words.y : words.x) * kTiny;
+      counts[i] = rest[i] * 0;
+      is_any_open |= rest[i] > 0;
+    }
+    for (Real k = 1; k < 256 && is_any_open; ++k) {
+      is_any_open = false;
       const Real share = 1 / k;
       EACH_NEURON {
         counts[i] += Real(rest[i] > 0);
         chance[i] = rounded_product(chance[i], mean[i] * share);
         rest[i] = chance[i] > kTiny || k <= mean[i] ? rest[i] - chance[i] : 0;
+        is_any_open |= rest[i] > 0;
       }
     }
     return counts;
@@ -96,7 +96,7 @@ struct Tile {
       const u32 passed = u32(max(member.integer(1), 0)) % probe.every + step + 1;
       const u64 row = passed / probe.every - 1;
       if (passed % probe.every || row >= probe.rows) return;
-      const Quad<Real> values = variable(probe.variable);
+      const Reals values = variable(probe.variable);
       EACH_NEURON if (const u32 column = first + i - probe.first; column < probe.count)
           probe.record.of<Real>(member.index)[row * probe.width + column] = values[i];
       return;

@@ -39,10 +39,10 @@ pub(super) const HEADERS: &[Source] = &[
     source!("quant/hopper.cuh"),
     source!("quant/linear.cuh"),
     source!("sim/links.cuh"),
-    source!("sim/quad.cuh"),
     source!("sim/tables.cuh"),
     source!("sim/team.cuh"),
     source!("sim/tile.cuh"),
+    source!("sim/values.cuh"),
     source!("sparse/csr.cuh"),
     source!("sparse/cursor.cuh"),
     source!("sparse/events.cuh"),
@@ -105,7 +105,7 @@ pub struct Kernel {
     pub tier: Tier,
     name: &'static str,
     types: [Option<DType>; 4],
-    sizes: [Option<usize>; 2],
+    sizes: [Option<usize>; 3],
     /// The text of `generated.cuh`.
     pub(super) generated: &'static str,
 }
@@ -117,7 +117,7 @@ impl Kernel {
             tier: Tier::Plain,
             name,
             types: padded(types),
-            sizes: [None; 2],
+            sizes: [None; 3],
             generated: "",
         }
     }

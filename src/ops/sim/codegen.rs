@@ -9,8 +9,8 @@ pub fn generate(routines: &[Routine]) -> String {
     let case = |(number, routine)| format!("case {number}: {{\n{}}}\n", body(routine));
     let cases: String = routines.iter().copied().enumerate().map(case).collect();
     format!(
-        "template <class Real>\n\
-         __device__ inline Quad<Real> advance(u32 routine, const Tile<Real>& tile) {{\n\
+        "template <class Real, int Width>\n\
+         __device__ inline auto advance(u32 routine, const Tile<Real, Width>& tile) {{\n\
          switch (routine) {{\ndefault:\n{cases}}}\n}}\n"
     )
 }
@@ -18,7 +18,7 @@ pub fn generate(routines: &[Routine]) -> String {
 fn body((program, rings): Routine) -> String {
     // Sums come from far, so they are asked for first and used as late as the program allows.
     let mut lines: Vec<_> =
-        (0..rings).map(|k| format!("const Sums sums{k} = tile.sums({k})")).collect();
+        (0..rings).map(|k| format!("auto &slot{k} = tile.sums({k}), sums{k} = slot{k}")).collect();
     for (number, instruction) in program.instructions.iter().enumerate() {
         let value = match *instruction {
             Instruction::Variable(k) => format!("tile.variable({k})"),
@@ -31,9 +31,9 @@ fn body((program, rings): Routine) -> String {
             Instruction::Binary(op, a, b) => format!("op::{op:?}(x{a}, x{b})"),
             Instruction::Select(a, b, c) => format!("op::Select(x{a}, x{b}, x{c})"),
         };
-        lines.push(format!("const Quad<Real> x{number} = {value}"));
+        lines.push(format!("const auto x{number} = {value}"));
     }
-    lines.extend((0..rings).map(|k| format!("tile.clear({k}, sums{k})")));
+    lines.extend((0..rings).map(|k| format!("tile.clear(slot{k}, sums{k})")));
     lines
         .extend(program.updates.iter().enumerate().map(|(k, x)| format!("tile.update({k}, x{x})")));
     if !program.changes.is_empty() {

@@ -4,7 +4,7 @@ use std::iter;
 
 use super::arguments::Arguments;
 use super::codegen::{Routine, generate, sample_program};
-use super::tables::{Array, Tables, WARP_TILE};
+use super::tables::{Array, Tables};
 use crate::cuda::{Gpu, Grid, Kernel, Start, source};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -16,6 +16,7 @@ const TASK: usize = 128;
 const LONGEST_LOCAL_ROW: usize = 256;
 const BARRIER_BYTES: usize = 256;
 
+const WARP: usize = 32;
 const MAX_WARPS: usize = 32;
 /// What the kernel declares, and a margin.
 const FIXED_SHARED_BYTES: usize = 10 << 10;
@@ -46,12 +47,11 @@ struct Parameters {
     rings: u32,
     scalar_count: u32,
     tiles: u32,
-    fan: u32,
+    fan_log2: u32,
     members: u32,
     team_size: u32,
     lanes_log2: u32,
     cached_variables: u32,
-    tune: u32,
 }
 
 /// `Words` in the kernel.
@@ -64,9 +64,11 @@ struct Words {
 }
 
 /// How much lives in shared memory: nothing, the tables and scalars, or the variables too.
-fn kernel(real: DType, cached: usize, routines: &[Routine]) -> Kernel {
+fn kernel(real: DType, [cached, width, warps]: [usize; 3], routines: &[Routine]) -> Kernel {
     let kernel = Kernel::new(source!("sim/simulate.cu"), "simulate", &[real]);
-    kernel.with_sizes(&[cached]).with_generated(generate(routines))
+    kernel
+        .with_sizes(&[cached, width, warps.next_multiple_of(8)])
+        .with_generated(generate(routines))
 }
 
 fn writer() -> Kernel {
@@ -75,12 +77,8 @@ fn writer() -> Kernel {
 
 pub fn kernels() -> Vec<Kernel> {
     let routines = [(&sample_program(), 1)];
-    let variants = [(DType::F32, 2), (DType::F64, 1), (DType::F32, 0)];
-    variants
-        .iter()
-        .map(|&(real, cached)| kernel(real, cached, &routines))
-        .chain([writer()])
-        .collect()
+    let variants = [(DType::F32, [2, 1, 16]), (DType::F64, [1, 4, 24]), (DType::F32, [0, 4, 32])];
+    variants.iter().map(|&(real, sizes)| kernel(real, sizes, &routines)).chain([writer()]).collect()
 }
 
 /// Room for every task of a step in which all neurons fire.
@@ -96,33 +94,43 @@ fn queue_room(arguments: &Arguments<Device>) -> usize {
     .sum()
 }
 
-fn knob(name: &str) -> Option<usize> {
-    std::env::var(name).ok().and_then(|text| text.parse().ok())
+/// How a team shares out its work.
+struct Shape {
+    blocks: usize,
+    warps: usize,
+    /// The neurons of a thread.
+    width: usize,
+    /// That share a short row.
+    lanes: usize,
 }
 
-/// The blocks of a team, their warps, and the lanes that share a short row.
-fn shape(arguments: &Arguments<Device>, tiles: usize, most_blocks: usize) -> [usize; 3] {
-    const ENTRIES_FOR_A_BLOCK: usize = 1 << 15;
-    const ENTRIES_FOR_A_LANE: usize = 4;
-    let matrices = &arguments.inputs.matrices;
-    let entries: usize = matrices.iter().map(|matrix| matrix.rows.indices.width).sum();
-    let rows: usize = matrices.iter().map(|matrix| matrix.rows.indptr.width - 1).sum();
-    let row = entries.div_ceil(rows.max(1));
-    let wanted = if tiles <= 8 { 1 } else { tiles.div_ceil(2) };
-    let blocks = wanted.max(entries / ENTRIES_FOR_A_BLOCK).min(most_blocks);
-    let blocks = knob("SIM_BLOCKS").unwrap_or(blocks).min(most_blocks);
-    let least_warps = if row > LONGEST_LOCAL_ROW / 2 { MAX_WARPS } else { 8 };
-    let warps = tiles.div_ceil(blocks).clamp(least_warps, MAX_WARPS);
-    let lanes = row.div_ceil(ENTRIES_FOR_A_LANE).next_power_of_two().clamp(2, 32);
-    [blocks, knob("SIM_WARPS").unwrap_or(warps), knob("SIM_LANES").unwrap_or(lanes)]
+impl Shape {
+    fn new(arguments: &Arguments<Device>, most_blocks: usize) -> Self {
+        const NEURONS_FOR_A_BLOCK: usize = 128;
+        const ENTRIES_FOR_A_BLOCK: usize = 1 << 15;
+        const ENTRIES_FOR_A_LANE: usize = 4;
+        let (populations, matrices) = (&arguments.plan.populations, &arguments.inputs.matrices);
+        let tiles = |tile| populations.iter().map(|each| each.size.div_ceil(tile)).sum::<usize>();
+        let entries: usize = matrices.iter().map(|matrix| matrix.rows.indices.width).sum();
+        let rows: usize = matrices.iter().map(|matrix| matrix.rows.indptr.width - 1).sum();
+
+        let wanted = if tiles(WARP) <= MAX_WARPS { 1 } else { tiles(NEURONS_FOR_A_BLOCK) };
+        let blocks = wanted.max(entries / ENTRIES_FOR_A_BLOCK).min(most_blocks);
+        let width = if tiles(WARP) <= blocks * MAX_WARPS { 1 } else { 4 };
+        // Spare warps deliver spikes while the others record them.
+        let warps = (tiles(WARP * width).div_ceil(blocks) + 1).next_multiple_of(8).min(MAX_WARPS);
+        let row = entries.div_ceil(rows.max(1));
+        let lanes = row.div_ceil(ENTRIES_FOR_A_LANE).next_power_of_two().clamp(2, WARP);
+        Self { blocks, warps, width, lanes }
+    }
 }
 
 pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
     let Arguments { plan, real, members, inputs, scratch, barriers, .. } = arguments;
-    let (tables, totals) = (Tables::new(arguments), plan.totals());
     let teams = MAX_TEAMS.min(*members);
-    let [team_size, warps, lanes] =
-        shape(arguments, tables.tiles, (gpu.multiprocessors() / teams).max(1));
+    let Shape { blocks: team_size, warps, width, lanes } =
+        Shape::new(arguments, (gpu.multiprocessors() / teams).max(1));
+    let (tables, totals) = (Tables::new(arguments, WARP * width), plan.totals());
 
     let (table_bytes, room) = (size_of_val(&tables.words[..]), queue_room(arguments));
     let board_at = totals.pending * size_of::<i64>();
@@ -136,7 +144,7 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
 
     let most_variables = plan.populations.iter().map(|each| each.variables()).max().unwrap_or(0);
     let constants = (totals.scalars + totals.rings).next_multiple_of(4) * real.size();
-    let variables = tables.tiles.div_ceil(team_size) * most_variables * WARP_TILE * real.size();
+    let variables = tables.tiles.div_ceil(team_size) * most_variables * WARP * width * real.size();
     let sizes = [0, table_bytes + constants, table_bytes + constants + variables];
     let fits = |bytes: &usize| FIXED_SHARED_BYTES + bytes <= gpu.most_shared_bytes();
     let cached = sizes.iter().rposition(fits).unwrap_or(0);
@@ -170,15 +178,22 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
         rings: totals.rings as u32,
         scalar_count: totals.scalars as u32,
         tiles: tables.tiles as u32,
-        fan: tables.fan as u32,
+        fan_log2: tables.fan.next_power_of_two().ilog2(),
         members: *members as u32,
         team_size: team_size as u32,
         lanes_log2: lanes.ilog2(),
         cached_variables: most_variables as u32,
-        tune: knob("SIM_TUNE").unwrap_or(0) as u32,
     };
-    let grid =
-        Grid { blocks: teams * team_size, threads: 32 * warps as u32, shared_bytes: sizes[cached] };
+    let grid = Grid {
+        blocks: teams * team_size,
+        threads: (WARP * warps) as u32,
+        shared_bytes: sizes[cached],
+    };
     let start = if team_size > 1 { Start::Together } else { Start::InOrder };
-    gpu.launch_with(start, kernel(*real, cached, &tables.routines), grid, &parameters)
+    gpu.launch_with(
+        start,
+        kernel(*real, [cached, width, warps], &tables.routines),
+        grid,
+        &parameters,
+    )
 }

@@ -9,9 +9,6 @@ use super::codegen::Routine;
 use super::plan::Kind;
 use crate::xla::{Device, Output};
 
-/// The neurons of a warp.
-pub const WARP_TILE: usize = 128;
-
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Array {
@@ -131,7 +128,8 @@ pub struct Tables<'a> {
 }
 
 impl<'a> Tables<'a> {
-    pub fn new(arguments: &'a Arguments<Device>) -> Self {
+    /// A warp advances a `tile` of neurons at a time.
+    pub fn new(arguments: &'a Arguments<Device>, tile: usize) -> Self {
         let plan = &arguments.plan;
         let mut boards = vec![0];
         for population in &plan.populations {
@@ -174,7 +172,7 @@ impl<'a> Tables<'a> {
                 mask: slots as u32 - 1,
                 padded,
             }));
-            tiles += population.size.div_ceil(WARP_TILE);
+            tiles += population.size.div_ceil(tile);
             first_link += links[index].len();
             first_probe += probes[index].len();
         }
