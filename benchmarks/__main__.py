@@ -15,6 +15,7 @@ from benchmarks import (
     circuits,
     connectivity,
     encoding,
+    engine,
     linear,
     networks,
     plots,
@@ -25,7 +26,7 @@ from benchmarks import (
 from benchmarks.harness import Timing, measure
 
 # A new op adds its cases here.
-KINDS = networks, circuits, connectivity, products, training, encoding, linear, bits
+KINDS = networks, engine, circuits, connectivity, products, training, encoding, linear, bits
 CASES = [case for kind in KINDS for case in kind.CASES]
 
 

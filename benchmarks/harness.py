@@ -57,6 +57,14 @@ class Timing:
     rows: int | None = None
 
 
+@dataclass(frozen=True)
+class SelfTimed:
+    """What a separate program returns, so that its start and its files do not count."""
+
+    result: Any
+    seconds: float
+
+
 class WrongResult(Exception):
     pass
 
@@ -116,7 +124,7 @@ def measure(
             continue
         try:
             run = contender.prepare()
-            trial.check(run())
+            trial.check(_timed(run).result)
         except Exception as error:
             if contender.library == OURS:
                 raise
@@ -130,12 +138,19 @@ def measure(
     for _ in range(rounds):
         for contender, run in runs.items():
             if sum(times[contender]) * trial.steps < seconds * 1e6:
-                start = time.perf_counter()
-                results[contender] = jax.block_until_ready(run())
-                times[contender].append((time.perf_counter() - start) / trial.steps * 1e6)
+                timed = _timed(run)
+                results[contender] = timed.result
+                times[contender].append(timed.seconds / trial.steps * 1e6)
     for result in results.values():
         trial.check(result)
     return [_summary(case, trial, contender, times[contender]) for contender in runs]
+
+
+def _timed(run: Callable[[], Any]) -> SelfTimed:
+    start = time.perf_counter()
+    result = jax.block_until_ready(run())
+    seconds = time.perf_counter() - start
+    return result if isinstance(result, SelfTimed) else SelfTimed(result, seconds)
 
 
 def _summary(case: Case, trial: Trial, contender: Contender, times: list[float]) -> Timing:

@@ -29,14 +29,18 @@ def _by_scipy(g: Any, spikes: jax.Array, W: Any) -> Any:
     return g + np.asarray(spikes) @ W
 
 
-def _trial(neurons: int, steps: int, unroll: int) -> Trial:
+def drawn(neurons: int) -> tuple[list[Any], coba.State, coba.State]:
+    """The two SciPy matrices, the start, and the state that SciPy reaches in `EXACT_STEPS`."""
     rng = np.random.default_rng(0)
     matrices = [W.to_scipy_sparse() for W in coba.connect(neurons, rng)]
-    start = coba.initial_state(neurons, rng)
-
-    expected = start
+    expected = start = coba.initial_state(neurons, rng)
     for _ in range(EXACT_STEPS):
         expected, _ = coba.step(expected, matrices[0], matrices[1], _by_scipy)
+    return matrices, start, expected
+
+
+def in_scans(neurons: int, steps: int, unroll: int) -> Trial:
+    matrices, start, expected = drawn(neurons)
 
     def prepare(route: Route) -> Callable[[], Any]:
         @partial(jax.jit, static_argnums=0)
@@ -66,6 +70,6 @@ def _trial(neurons: int, steps: int, unroll: int) -> Trial:
 
 
 CASES = [
-    Case("COBA, 4,000 neurons", ("cpu", "gpu"), partial(_trial, 4000, 2000)),
-    Case("COBA, 400,000 neurons", ("gpu",), partial(_trial, 400_000, 1000)),
+    Case("COBA, 4,000 neurons", ("cpu", "gpu"), partial(in_scans, 4000, 2000)),
+    Case("COBA, 400,000 neurons", ("gpu",), partial(in_scans, 400_000, 1000)),
 ]

@@ -7,7 +7,13 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import OURS, Timing
 
-COLOURS = {OURS: "tab:blue", "brainevent": "tab:orange", "jax.sparse": "tab:green", "dense": "gray"}
+COLOURS = {
+    OURS: "tab:blue",
+    "brainevent": "tab:orange",
+    "jax.sparse": "tab:green",
+    "dense": "gray",
+    "Brian2": "tab:purple",
+}
 
 
 def bars(results: list[list[Timing]], title: str, path: Path) -> None:
