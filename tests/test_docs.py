@@ -40,6 +40,10 @@ def test_synapses_example():
     assert spikes.any(axis=0).all() and (W.data != names["W"].data).any()
 
 
+def test_simulation_example():
+    assert 15 < run_first_example("docs/simulation.md")["counts"].mean() < 30
+
+
 def test_recordings_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run_first_example("docs/recordings.md", jo=jo, voltages=jnp.full((1500, 3), 2.5))

@@ -43,6 +43,21 @@ pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
+/// The same with AVX-512 where the processor has it, for long runs of arithmetic on cached data.
+#[inline]
+pub fn vectorized_widely<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx512vl") && is_x86_feature_detected!("avx512bw") {
+        #[target_feature(enable = "avx512vl,avx512bw")]
+        fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: the processor has just been found to have these features.
+        return unsafe { with_avx512(work) };
+    }
+    vectorized(work)
+}
+
 /// The lowest bit of each byte, which a product moves into the top byte.
 #[inline(always)]
 pub fn gather_bits(bytes: [u8; 8]) -> u8 {

@@ -1,7 +1,9 @@
 """`run` against NumPy, Brian2 and `step`, at all sizes and under JAX's transformations."""
 
+import lzma
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +69,7 @@ def test_coba_matches_brian2_spike_for_spike(brian2, x64, is_delayed, dtype, ste
 
 @pytest.mark.parametrize(
     ("size", "dtype", "steps", "tolerance"),
-    [(300, np.float64, 400, 1e-8), (3500, np.float64, 100, 1e-8), (300, np.float32, 100, 2e-4)],
+    [(300, np.float64, 400, 1e-8), (4500, np.float64, 100, 1e-8), (300, np.float32, 100, 2e-4)],
 )
 @pytest.mark.many_launches
 def test_run_equals_step(rng, x64, size, dtype, steps, tolerance):
@@ -90,6 +92,16 @@ def test_a_split_or_saved_run_gives_the_same_bits(rng):
         pieces.append(unpacked(piece))
     assert_identical(state, whole)
     assert_identical(jax.tree.map(lambda *x: np.concatenate(x), *pieces), unpacked(records))
+
+
+def test_what_the_first_release_saved_resumes_as_it_would_have():
+    # Most of `everything` after 50 steps, and the counts that `step` gave for the next 50.
+    saved = pickle.loads(lzma.decompress((Path(__file__).parent / "saved.pickle.xz").read_bytes()))
+    network, state, probes, counts = saved["network"]
+    assert_identical(network.run(state, 50, probes)[1], counts)
+    assert_identical(network.replace().run(state, 50, probes)[1], counts)
+    reservoir, state, inputs, features = saved["reservoir"]
+    assert_close(reservoir.run(state, inputs)[1], features)
 
 
 @pytest.mark.many_launches
@@ -135,7 +147,7 @@ def test_a_burst_of_all_neurons_in_every_step_loses_nothing(rng, size):
 
 def test_many_populations_and_projections_between_slices(rng):
     populations, inputs = zip(
-        *(summers(rng, f"p{i}", 90 + 70 * i, 4) for i in range(9)), strict=True
+        *(summers(rng, f"p{i}", 90 + 110 * i, 4) for i in range(9)), strict=True
     )
     projections = []
     for i, j in rng.integers(9, size=(40, 2)):
@@ -145,7 +157,7 @@ def test_many_populations_and_projections_between_slices(rng):
     assert_as_numpy(sim.Network(populations, projections, inputs), 30)
 
 
-@pytest.mark.parametrize(("size", "length"), [(60, 10), (3200, 200)])
+@pytest.mark.parametrize(("size", "length"), [(60, 10), (5000, 130)])
 def test_stdp_sums_over_all_pairs_of_spikes(rng, x64, size, length):
     raster = rng.random((40, size)) < 0.1
     cells, sink = sim.Population("cells", size, sim.Relay(), {"off": sim.Delta()}), -1e6
@@ -162,7 +174,7 @@ def test_stdp_sums_over_all_pairs_of_spikes(rng, x64, size, length):
     assert_close(state.weights["learning"], W.data + change, 1e-10)
 
 
-@pytest.mark.parametrize(("members", "size"), [(3, 3300), (300, 70)])
+@pytest.mark.parametrize(("members", "size"), [(3, 5000), (300, 70)])
 def test_vmap_sweeps_parameters_weights_and_lengths(rng, members, size):
     network = recurrent(rng, size, 300 if size < 100 else 8, period=4)
     (cells,), (projection,) = network.populations, network.projections
@@ -214,7 +226,7 @@ def test_a_sweep_spreads_over_devices(rng):
 
 
 def test_runs_in_a_scan_and_on_threads_leave_their_inputs_alone(rng):
-    network = recurrent(rng, 4000, 5, period=4)
+    network = recurrent(rng, 5000, 5, period=4)
     start, record = network.init(), sim.Counts(network.populations[0])
     expected = expected_of(network, 30)[0]["cells"]
     _, counts = jax.lax.scan(lambda state, _: network.run(state, 10, record), start, length=3)

@@ -17,15 +17,15 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 @pytest.fixture
 def network(rng):
-    return recurrent(rng, 3300, 5, period=6)
+    return recurrent(rng, 5000, 5, period=6)
 
 
 def probes_of(network):
     (cells,) = network.populations
     return {
         "counts": sim.Counts(cells[5:3001]),
-        "spikes": sim.Spikes(cells[37:2090]),
-        "v": sim.Trace(cells[1530:1800], every=7),
+        "spikes": sim.Spikes(cells[37:2890]),
+        "v": sim.Trace(cells[2430:2700], every=7),
     }
 
 
@@ -33,8 +33,8 @@ def test_probes_record_their_slices(network):
     _, records = network.run(network.init(), 30, probes_of(network))
     raster = expected_of(network, 30)[0]["cells"]
     assert_equal(records["counts"], raster[:, 5:3001].sum(0))
-    assert_equal(unpacked({0: records["spikes"]})[0], raster[:, 37:2090])
-    potentials = [expected_of(network, steps)[1]["cells"][1530:1800] for steps in (7, 14, 21, 28)]
+    assert_equal(unpacked({0: records["spikes"]})[0], raster[:, 37:2890])
+    potentials = [expected_of(network, steps)[1]["cells"][2430:2700] for steps in (7, 14, 21, 28)]
     assert_equal(records["v"], potentials)
 
 

@@ -7,18 +7,18 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::{iter, ops::Range};
 
 use super::arguments::{Arguments, INTEGERS, Inputs};
-use super::interpreter::{At, Interpreter, Neurons};
+use super::interpreter::{At, Compiled, Interpreter, Neurons};
 use super::links::{Board, Delivery, Link};
-use super::plan::{Kind, Plan, Probe, TILE};
+use super::plan::{Kind, Plan, Population, Probe, TILE};
 use super::real::Real;
 use super::signals::Recording;
 use crate::dtype::Element;
 use crate::error::Result;
-use crate::simd::{mask_where, vectorized};
+use crate::simd::{mask_where, vectorized_widely};
 use crate::xla::{Host, Output, Pool, Relaxed};
 
 /// With fewer, meeting the others costs a thread more than it saves.
-const LEAST_TILES_FOR_A_THREAD: usize = 6;
+const LEAST_TILES_FOR_A_THREAD: usize = 10;
 
 enum Record<'a, T: Real> {
     Counts(&'a [AtomicU32]),
@@ -85,19 +85,24 @@ pub fn run<T: Real>(arguments: Arguments<Host>, pool: &Pool) -> Result<()> {
 
     let tiles: usize = plan.populations.iter().map(|population| population.padded() / TILE).sum();
     let parts = (tiles / LEAST_TILES_FOR_A_THREAD).clamp(1, pool.threads());
+    let compile = |each: &Population| {
+        Compiled::new(&each.program, [each.scalars, each.rows, each.slots.len()])
+    };
+    let programs: Vec<_> = plan.populations.iter().map(compile).collect();
     let mut members = members.into_iter().enumerate();
     if parts > count {
         return members.try_for_each(|(index, member)| {
-            simulate(&plan, &inputs, index, member, parts, |parts, rounds, work| {
+            simulate(&plan, &programs, &inputs, index, member, parts, |parts, rounds, work| {
                 pool.in_lockstep(parts, rounds, work);
             })
         });
     }
     let mut outcomes: Vec<_> = (0..count).map(|_| Ok(())).collect();
     pool.for_each(members.zip(&mut outcomes), |((index, member), outcome)| {
-        *outcome = simulate(&plan, &inputs, index, member, 1, |mut parts, rounds, work| {
-            (0..rounds).for_each(|round| work(round, &mut parts[0]));
-        });
+        *outcome =
+            simulate(&plan, &programs, &inputs, index, member, 1, |mut parts, rounds, work| {
+                (0..rounds).for_each(|round| work(round, &mut parts[0]));
+            });
     });
     outcomes.into_iter().collect()
 }
@@ -107,6 +112,7 @@ type Work<'a, 'b, T> = &'b (dyn Fn(usize, &mut Part<'a, T>) + Sync);
 
 fn simulate<T: Real>(
     plan: &Plan,
+    programs: &[Compiled<T>],
     inputs: &Inputs<Host>,
     index: usize,
     member: Member<T>,
@@ -129,13 +135,21 @@ fn simulate<T: Real>(
         .collect::<Result<Vec<Link<T>>>>()?;
     let boards = [(); 2].map(|()| plan.populations.iter().map(Board::new).collect::<Vec<_>>());
     let constants = [inputs.scalars.of(index)?, inputs.rows.of(index)?];
-    let parts = cut(plan, parts, [member.variables, member.pending], constants, &recordings, seed);
+    let parts = cut(
+        plan,
+        programs,
+        parts,
+        [member.variables, member.pending],
+        constants,
+        &recordings,
+        seed,
+    );
 
     schedule(parts, steps + 1, &|round, part| {
         let step = first_step.wrapping_add(round as u32);
         for piece in part {
             let (population, board) = (piece.population, &boards[round % 2][piece.population]);
-            vectorized(
+            vectorized_widely(
                 #[inline(always)]
                 || {
                     for link in links.iter().filter(|link| link.target.population == population) {
@@ -164,6 +178,7 @@ fn simulate<T: Real>(
 /// Gives each part an equal number of tiles.
 fn cut<'a, T: Real>(
     plan: &'a Plan,
+    programs: &'a [Compiled<T>],
     count: usize,
     [variables, pending]: [&'a mut [T]; 2],
     [scalars, rows]: [&'a [T]; 2],
@@ -195,7 +210,7 @@ fn cut<'a, T: Real>(
                 range,
             };
             let scalars = &scalars[start.scalars..][..population.scalars];
-            let interpreter = Interpreter::new(&population.program, scalars);
+            let interpreter = Interpreter::new(&programs[index], scalars);
             part.push(Piece { population: index, neurons, interpreter, fired: Vec::new() });
         }
         before += padded;
@@ -213,20 +228,20 @@ fn advance<T: Real>(plan: &Plan, piece: &mut Piece<T>, board: &Board<T>, step: u
     let program = &plan.populations[*population].program;
     for offset in (0..neurons.range.len()).step_by(TILE) {
         let (at, first) = (At { step, offset }, neurons.range.start + offset);
-        interpreter.evaluate(neurons, at);
-        let spikes = interpreter.read(program.spike, neurons, at).as_chunks::<64>().0;
+        interpreter.advance(neurons, at);
+        let spikes = interpreter.result(program.spike).as_chunks::<64>().0;
         for (word, spikes) in iter::zip(&board.spikes[first / 64..], spikes) {
-            let bits = mask_where(spikes, |spike| spike != T::zero());
+            let has_any = spikes.iter().fold(false, |any, &spike| any | (spike != T::zero()));
+            let bits = if has_any { mask_where(spikes, |spike| spike != T::zero()) } else { 0 };
             // Most words stay zero, and other cores can then keep their copies.
             if bits != u64::load(word) {
                 Relaxed::store(bits, word);
             }
         }
         for (cells, &change) in iter::zip(&board.changes, &program.changes) {
-            let values = interpreter.read(change, neurons, at);
+            let values = interpreter.result(change);
             iter::zip(&cells[first..], values).for_each(|(cell, value)| value.store(cell));
         }
-        interpreter.commit(neurons, at);
     }
 }
 

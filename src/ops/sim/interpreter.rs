@@ -1,23 +1,25 @@
-//! Runs a program on the CPU. Each instruction is a vectorised loop over a tile of neurons, which
-//! stays in the first-level cache.
+//! Runs a program on the CPU, a tile of neurons at a time. Each pass is a vectorised loop, unless it
+//! is part of a fused one.
 
-use std::{iter, ops::Range};
+use std::marker::PhantomData;
+use std::{iter, ops::Range, ptr};
 
+use super::assembler::Vectors;
+use super::fusion::Loops;
 use super::plan::TILE;
 use super::program::{Binary, Instruction, Program, Unary, Value};
 use super::real::Real;
+use super::schedule::{Pass, Place, Schedule, Work};
 use super::signals::{Recording, Tile, poisson};
 
-#[repr(align(64))]
+#[repr(C, align(64))]
 struct Register<T>(Tile<T>);
 
-#[derive(Clone, Copy, PartialEq)]
-enum Place {
-    Register(usize),
-    Variable(usize),
-    Row(usize),
-    Arrivals(usize),
-}
+#[repr(transparent)]
+struct Address<T>(*mut Tile<T>);
+
+// SAFETY: an address is followed only in the call that set it.
+unsafe impl<T> Send for Address<T> {}
 
 /// A range of a population's neurons, in whole tiles, and its share of each array.
 pub struct Neurons<'a, T> {
@@ -38,120 +40,111 @@ pub struct At {
     pub offset: usize,
 }
 
+/// What all the threads and members of a population share.
+pub struct Compiled<T> {
+    schedule: Schedule,
+    loops: Option<Loops>,
+    /// How many scalars, variables and rows there are.
+    counts: [usize; 3],
+    real: PhantomData<T>,
+}
+
+impl<T: Real> Compiled<T> {
+    /// The program must be valid for so many scalars, rows and rings.
+    pub fn new(program: &Program, counts: [usize; 3]) -> Self {
+        Self::with_vectors(program, counts, Vectors::available().first().copied())
+    }
+
+    fn with_vectors(
+        program: &Program,
+        [scalars, rows, rings]: [usize; 3],
+        vectors: Option<Vectors>,
+    ) -> Self {
+        let schedule = Schedule::new(program, scalars, rows, rings);
+        let loops = vectors.and_then(|vectors| Loops::new::<T>(&schedule, vectors));
+        Self { schedule, loops, counts: [scalars, program.updates.len(), rows], real: PhantomData }
+    }
+}
+
 pub struct Interpreter<'a, T> {
-    program: &'a Program,
-    /// Of each instruction's result.
-    places: Vec<Place>,
-    /// The instructions that compute something, and the register of each.
-    schedule: Vec<(Instruction, usize)>,
-    /// One is taken out while it is written.
-    registers: Vec<Option<Box<Register<T>>>>,
+    compiled: &'a Compiled<T>,
+    registers: Vec<Register<T>>,
+    /// The current tile of each array.
+    arrays: Vec<Address<T>>,
 }
 
 impl<'a, T: Real> Interpreter<'a, T> {
-    pub fn new(program: &'a Program, scalars: &[T]) -> Self {
-        let mut last_use = vec![0; program.instructions.len()];
-        for (number, instruction) in program.instructions.iter().enumerate() {
-            instruction.operands().into_iter().for_each(|operand| last_use[operand] = number);
-        }
-        program.results().for_each(|value| last_use[value] = usize::MAX);
-
-        let register = |value| Some(Box::new(Register([value; TILE])));
-        let mut registers: Vec<_> = scalars.iter().copied().map(register).collect();
-        let (mut places, mut schedule, mut free) = (Vec::new(), Vec::new(), Vec::new());
-        for (number, &instruction) in program.instructions.iter().enumerate() {
-            // Updates are stored one by one, so a variable that moves to another needs a copy.
-            let moves =
-                |k| program.updates.iter().enumerate().any(|(to, &v)| v == number && to != k);
-            places.push(match instruction {
-                Instruction::Scalar(k) => Place::Register(k),
-                Instruction::Variable(k) if !moves(k) => Place::Variable(k),
-                Instruction::Row(k) => Place::Row(k),
-                Instruction::Arrivals(k) => Place::Arrivals(k),
-                _ => {
-                    let index = free.pop().unwrap_or_else(|| {
-                        registers.push(register(T::zero()));
-                        registers.len() - 1
-                    });
-                    schedule.push((instruction, index));
-                    Place::Register(index)
-                }
-            });
-            for operand in instruction.operands().into_iter().filter(|&x| last_use[x] == number) {
-                if let Place::Register(index) = places[operand]
-                    && index >= scalars.len()
-                    && !free.contains(&index)
-                {
-                    free.push(index);
-                }
-            }
-        }
-        Self { program, places, schedule, registers }
+    pub fn new(compiled: &'a Compiled<T>, scalars: &[T]) -> Self {
+        assert_eq!(scalars.len(), compiled.counts[0]);
+        let values = scalars.iter().copied().chain([T::zero()]).chain(iter::repeat(T::one()));
+        let registers = values.map(|value| Register([value; TILE]));
+        let registers = registers.take(compiled.schedule.registers).collect();
+        Self { compiled, registers, arrays: Vec::new() }
     }
 
-    /// Valid between `evaluate` and `commit`.
+    /// The spike or one of the changes, of the last tile.
     #[inline(always)]
-    pub fn read<'b>(&'b self, value: Value, neurons: &'b Neurons<T>, at: At) -> &'b Tile<T> {
-        let array: &[T] = match self.places[value] {
-            Place::Register(index) => return self.register(index),
-            Place::Variable(k) => neurons.variables[k],
-            Place::Row(k) => neurons.rows[k],
-            Place::Arrivals(k) => neurons.rings[k][at.step as usize & (neurons.rings[k].len() - 1)],
-        };
-        array[at.offset..].first_chunk().expect("arrays hold whole tiles")
-    }
-
-    #[inline(always)]
-    fn register(&self, index: usize) -> &Tile<T> {
-        &self.registers[index].as_ref().expect("an instruction does not read its own register").0
-    }
-
-    #[inline(always)]
-    pub fn evaluate(&mut self, neurons: &Neurons<T>, at: At) {
-        let first = neurons.range.start + at.offset;
-        for &(instruction, index) in &self.schedule {
-            let mut register = self.registers[index].take().expect("registers are put back");
-            let (out, read) = (
-                &mut register.0,
-                #[inline(always)]
-                |value| self.read(value, neurons, at),
-            );
-            match instruction {
-                Instruction::Unary(op, a) => unary(op, read(a), out),
-                Instruction::Binary(op, a, b) => binary(op, read(a), read(b), out),
-                Instruction::Select(a, b, c) => select([read(a), read(b), read(c)], out),
-                Instruction::Sample(k) => neurons.recordings[k].sample(at.step, first, out),
-                Instruction::Poisson(input, a, b, c) => {
-                    let key = [neurons.key[0], neurons.key[1].wrapping_add(input)];
-                    poisson(key, at.step, first, [read(a), read(b), read(c)], out);
-                }
-                Instruction::Variable(k) => {
-                    out.copy_from_slice(&neurons.variables[k][at.offset..][..TILE]);
-                }
-                _ => unreachable!("other instructions are read in place"),
-            }
-            self.registers[index] = Some(register);
+    pub fn result(&self, value: Value) -> &Tile<T> {
+        match self.compiled.schedule.places[value] {
+            Place::Constant(k) | Place::Register(k) => &self.registers[k].0,
+            Place::Array(_) => unreachable!("results are copied out of arrays"),
         }
     }
 
-    /// Stores the new variables, and clears what has arrived.
+    /// Updates a tile's variables, and clears what has arrived for it.
     #[inline(always)]
-    pub fn commit(&self, neurons: &mut Neurons<T>, at: At) {
+    pub fn advance(&mut self, neurons: &mut Neurons<T>, at: At) {
+        let Compiled { schedule, loops, counts, .. } = self.compiled;
         let tile = at.offset..at.offset + TILE;
-        for (k, &value) in self.program.updates.iter().enumerate() {
-            match self.places[value] {
-                Place::Register(index) => {
-                    neurons.variables[k][tile.clone()].copy_from_slice(self.register(index));
-                }
-                _ => {
-                    let values = *self.read(value, neurons, at);
-                    neurons.variables[k][tile.clone()].copy_from_slice(&values);
-                }
-            }
+        let writable = |array: &mut [T]| Address(array[tile.clone()].as_mut_ptr().cast());
+        self.arrays.clear();
+        for variable in &mut neurons.variables {
+            self.arrays.push(writable(variable));
+        }
+        for row in &neurons.rows {
+            self.arrays.push(Address(ptr::from_ref(&row[tile.clone()]).cast_mut().cast()));
         }
         for ring in &mut neurons.rings {
             let slot = at.step as usize & (ring.len() - 1);
-            ring[slot][tile.clone()].fill(T::zero());
+            self.arrays.push(writable(ring[slot]));
+        }
+        assert!([neurons.variables.len(), neurons.rows.len()] == counts[1..]);
+        assert!(self.arrays.len() == schedule.arrays);
+
+        let (registers, mut next) = (self.registers.as_mut_ptr().cast::<Tile<T>>(), 0);
+        let address = |value: Value| match schedule.places[value] {
+            Place::Constant(k) | Place::Register(k) => registers.wrapping_add(k),
+            Place::Array(k) => self.arrays[k].0,
+        };
+        while let Some(&Pass { work, result }) = schedule.passes.get(next) {
+            if let Some(loops) = loops
+                // SAFETY: these are the schedule's registers and arrays, all borrowed here, and it
+                // writes to no row. The loops were compiled for `T` and for this processor.
+                && let Some(after) = unsafe { loops.run(next, self.arrays.as_ptr().cast(), registers) }
+            {
+                next = after;
+                continue;
+            }
+            // SAFETY: the same, and a pass's result has a place apart from its operands.
+            let (out, read) = unsafe { (&mut *address(result), |value| &*address(value)) };
+            let first = neurons.range.start + at.offset;
+            match work {
+                Work::Copy(value) => *out = *read(value),
+                Work::Compute(Instruction::Unary(op, a)) => unary(op, read(a), out),
+                Work::Compute(Instruction::Binary(op, a, b)) => binary(op, read(a), read(b), out),
+                Work::Compute(Instruction::Select(a, b, c)) => {
+                    select([read(a), read(b), read(c)], out)
+                }
+                Work::Compute(Instruction::Sample(k)) => {
+                    neurons.recordings[k].sample(at.step, first, out)
+                }
+                Work::Compute(Instruction::Poisson(input, a, b, c)) => {
+                    let key = [neurons.key[0], neurons.key[1].wrapping_add(input)];
+                    poisson(key, at.step, first, [read(a), read(b), read(c)], out);
+                }
+                Work::Compute(_) => unreachable!("other instructions are read in place"),
+            }
+            next += 1;
         }
     }
 }
@@ -212,5 +205,97 @@ fn select<T: Real>([flags, a, b]: [&Tile<T>; 3], out: &mut Tile<T>) {
     for i in 0..TILE {
         let (a, b) = (a[i], b[i]);
         out[i] = if flags[i] != T::zero() { a } else { b };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::threefry::threefry;
+
+    /// With two scalars, three variables, a row and a ring. Long ones run out of vectors.
+    fn random_program(seed: u32, below: &mut impl FnMut(usize) -> usize) -> Program {
+        use Binary::*;
+        use Instruction::{Arrivals, Row, Scalar, Select, Variable};
+        let mut instructions = vec![Scalar(0), Scalar(1), Row(0), Arrivals(0)];
+        instructions.extend((0..3).map(Variable));
+        for _ in 0..seed % 100 {
+            let [a, b, c] = [(); 3].map(|()| below(instructions.len()));
+            instructions.push(match below(50) {
+                0 => Instruction::Unary(Unary::Floor, a),
+                1..8 => Select(a, b, c),
+                k => Instruction::Binary([Add, Sub, Mul, Div, Min, Max, Lt, Le, Eq][k % 9], a, b),
+            });
+        }
+        let mut some = |count| (0..count).map(|_| below(instructions.len())).collect::<Vec<_>>();
+        let (updates, changes, spike) = (some(3), some(seed as usize % 20), some(1)[0]);
+        Program { instructions, updates, changes, spike }
+    }
+
+    /// All values of the second tile, each computed by itself.
+    fn plainly<T: Real>(program: &Program, scalars: &[T], arrays: &[Vec<T>]) -> Vec<Tile<T>> {
+        let mut values: Vec<Tile<T>> = Vec::new();
+        for &instruction in &program.instructions {
+            let mut out = [T::zero(); TILE];
+            match instruction {
+                Instruction::Scalar(k) => out.fill(scalars[k]),
+                Instruction::Variable(k) => out.copy_from_slice(&arrays[k][TILE..]),
+                Instruction::Row(_) => out.copy_from_slice(&arrays[3][TILE..]),
+                Instruction::Arrivals(_) => out.copy_from_slice(&arrays[4][TILE..]),
+                Instruction::Unary(op, a) => unary(op, &values[a], &mut out),
+                Instruction::Binary(op, a, b) => binary(op, &values[a], &values[b], &mut out),
+                Instruction::Select(a, b, c) => select([a, b, c].map(|k| &values[k]), &mut out),
+                _ => unreachable!(),
+            }
+            values.push(out);
+        }
+        values
+    }
+
+    fn check<T: Real>(seed: u32, vectors: Option<Vectors>) {
+        let mut draws = (0..).map(|k| threefry([seed, 0], [k, 0])[0] as usize);
+        let mut below = |limit: usize| draws.next().unwrap() % limit;
+        let program = random_program(seed, &mut below);
+        let numbers = [0.0, -0.0, 1.0, -1.0, 0.3, 2.7, -5.1, 1e-3, f32::INFINITY, f32::NAN];
+        let mut number = |_| -> T { numbers[below(numbers.len())].into() };
+        let scalars = [0, 1].map(&mut number);
+        let mut arrays = [(); 5].map(|()| (0..2 * TILE).map(&mut number).collect::<Vec<_>>());
+        let (values, mut expected) = (plainly(&program, &scalars, &arrays), arrays.clone());
+        for (array, &value) in iter::zip(&mut expected, &program.updates) {
+            array[TILE..].copy_from_slice(&values[value]);
+        }
+        expected[4][TILE..].fill(T::zero());
+
+        let compiled = Compiled::with_vectors(&program, [2, 1, 1], vectors);
+        assert_eq!(compiled.loops.is_some(), vectors.is_some());
+        let mut interpreter = Interpreter::new(&compiled, &scalars);
+        let [variables @ .., row, slot] = &mut arrays;
+        let mut neurons = Neurons {
+            range: 0..2 * TILE,
+            variables: variables.iter_mut().map(Vec::as_mut_slice).collect(),
+            rows: vec![row],
+            rings: vec![vec![slot]],
+            recordings: &[],
+            key: [0; 2],
+        };
+        interpreter.advance(&mut neurons, At { step: 0, offset: TILE });
+
+        let bits = |values: &[T]| -> Vec<_> {
+            values.iter().map(|x| (!x.is_nan()).then(|| x.integer_decode())).collect()
+        };
+        assert!(bits(&arrays.concat()) == bits(&expected.concat()), "{seed}, {vectors:?}");
+        for &value in program.changes.iter().chain([&program.spike]) {
+            assert!(bits(interpreter.result(value)) == bits(&values[value]), "{seed}, {vectors:?}");
+        }
+    }
+
+    #[test]
+    fn fused_loops_and_passes_give_the_bits_of_plain_evaluation() {
+        for vectors in Vectors::available().into_iter().map(Some).chain([None]) {
+            for seed in 0..300 {
+                check::<f32>(seed, vectors);
+                check::<f64>(seed, vectors);
+            }
+        }
     }
 }

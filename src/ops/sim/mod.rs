@@ -1,14 +1,17 @@
 //! The simulation engine: all the steps of a network in one call.
 
 mod arguments;
+mod assembler;
 mod codegen;
 mod cpu;
+mod fusion;
 mod interpreter;
 mod launch;
 mod links;
 mod plan;
 mod program;
 mod real;
+mod schedule;
 mod signals;
 mod tables;
 
