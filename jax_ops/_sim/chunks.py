@@ -17,7 +17,7 @@ from jax_ops._sim.state import State
 if TYPE_CHECKING:
     from jax_ops._sim.network import Network
 
-CHUNK_SECONDS = 0.25
+CHUNK_SECONDS = 0.5
 CHUNK_BYTES = 2**25
 MAX_CHUNK_STEPS = 2**20
 
@@ -104,7 +104,7 @@ def simulate(
                 on_chunk(state, as_records(pieces))
             bar.update(length)
             done += length
-            length = max(int(length * min(CHUNK_SECONDS / seconds, 8)), 1)
+            length = max(int(length * min(CHUNK_SECONDS / seconds, 64)), 1)
     records = as_records([store.filled() for store in stores])
     if pressed.is_set():
         raise Interrupted(state, records, done)

@@ -75,7 +75,7 @@ def test_ctrl_c_keeps_what_has_run(network):
     with pytest.raises(KeyboardInterrupt) as caught:
         network.simulate(network.init(), 2**31 - 1, record, on_chunk=press, progress=False)
     stopped = caught.value
-    assert 20 < stopped.steps < 1000
+    assert 20 < stopped.steps < 40_000
     assert_identical(
         (stopped.state, stopped.records), network.run(network.init(), stopped.steps, record)
     )
