@@ -21,12 +21,24 @@ from benchmarks import (
     plots,
     products,
     startup,
+    templates,
     training,
 )
 from benchmarks.harness import Timing, measure
 
 # A new op adds its cases here.
-KINDS = networks, engine, circuits, connectivity, products, training, encoding, linear, bits
+KINDS = (
+    networks,
+    engine,
+    circuits,
+    connectivity,
+    products,
+    training,
+    encoding,
+    linear,
+    bits,
+    templates,
+)
 CASES = [case for kind in KINDS for case in kind.CASES]
 
 
@@ -84,7 +96,7 @@ def main() -> None:
         for t in timings:
             spread = f"({t.fastest_us:,.1f} to {t.slowest_us:,.1f})"
             spread += f"  {t.gigabytes_per_second:,.0f} GB/s" if t.gigabytes_per_second else ""
-            print(f"  {t.library:<11}{t.route:<23}{t.median_us:>13,.1f} us  {spread}", flush=True)
+            print(f"  {t.library:<15}{t.route:<23}{t.median_us:>13,.1f} us  {spread}", flush=True)
     if not results:
         parser.error(f"nothing matches on this {jax.default_backend()}")
     stem = args.out / jax.default_backend()

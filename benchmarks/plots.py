@@ -12,6 +12,7 @@ COLOURS = {
     "brainevent": "tab:orange",
     "jax.sparse": "tab:green",
     "dense": "gray",
+    "SpikeInterface": "tab:brown",
     "Brian2": "tab:purple",
 }
 

@@ -21,11 +21,14 @@ from jax_ops._synapse.low_rank import LowRank
 from jax_ops._synapse.procedural import Procedural
 from jax_ops._synapse.ring import take_arrivals
 from jax_ops._synapse.update import update_on_post, update_on_pre
+from jax_ops._templates.functions import segment_moments, spike_templates
+from jax_ops._templates.moments import Moments, merge_moments
 
 __all__ = [
     "CSC",
     "CSR",
     "LowRank",
+    "Moments",
     "PackedSpikes",
     "Procedural",
     "QuantizedInt8",
@@ -44,13 +47,16 @@ __all__ = [
     "fake_quantize_int8",
     "int8_matmul",
     "latency_code",
+    "merge_moments",
     "pack_bits",
     "quantize_int8",
     "rate_code",
+    "segment_moments",
     "shift_counts",
     "sim",
     "spike",
     "spike_linear",
+    "spike_templates",
     "steps_needed",
     "take_arrivals",
     "unpack_bits",

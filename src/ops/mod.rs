@@ -7,6 +7,7 @@ mod quant;
 mod sim;
 mod sparse;
 mod synapse;
+mod templates;
 mod threefry;
 
 use crate::xla::Target;
@@ -32,5 +33,6 @@ pub static TARGETS: &[Target] = &[
     Target::of::<bits::Unpack>(),
     Target::of::<bits::Matmul>(),
     Target::of::<sim::Simulate>(),
+    Target::of::<templates::Moments>(),
     Target::of::<fault::Fault>(),
 ];

@@ -1,0 +1,73 @@
+//! Plans the two kernels.
+
+use super::{Arguments, SAMPLES, Shape, TAPS, real_of};
+use crate::cuda::{Gpu, Grid, Kernel, source};
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+use crate::xla::{Device, DevicePointer};
+
+const THREADS: usize = 256;
+/// The features of a thread, where rows allow it.
+const WIDE: usize = 4;
+/// The most parts that a thread merges, while a block has more threads to give.
+const PARTS_FOR_A_LANE: usize = 256;
+
+/// `Moments` in the kernel.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Parameters {
+    buffers: [DevicePointer; 10],
+    sizes: [u32; 7],
+}
+
+fn gather(sample: DType, width: usize, taps: usize) -> Kernel {
+    let kernel = Kernel::new(source!("templates/moments.cu"), "gather", &[sample, real_of(sample)]);
+    kernel.with_sizes(&[width, taps])
+}
+
+fn finish(real: DType) -> Kernel {
+    Kernel::new(source!("templates/moments.cu"), "finish", &[real])
+}
+
+pub fn kernels() -> Vec<Kernel> {
+    let sizes = [(1, 1), (WIDE, 1), (1, TAPS), (WIDE, TAPS)];
+    let gathers = SAMPLES.map(|sample| sizes.map(|(width, taps)| gather(sample, width, taps)));
+    [gathers.as_flattened(), &[DType::F32, DType::F64].map(finish)].concat()
+}
+
+pub fn run(arguments: &Arguments<Device>, chunk: usize, gpu: &Gpu) -> Result<()> {
+    let Arguments { data, segments, starts, channels, taps, results, offsets, parts, shape } =
+        arguments;
+    let Shape { segments: count, width, columns, features } = *shape;
+    let chunks = segments.len().div_ceil(chunk);
+    offsets.expect_len(count + 1)?;
+    parts.expect_len(4 * chunks * features)?;
+    ensure!(data.pointer().address().is_multiple_of(16), "data must be aligned to 16 bytes");
+
+    let is_whole = channels.len() == 0;
+    let lanes = chunks.div_ceil(PARTS_FOR_A_LANE).next_power_of_two().min(THREADS);
+    let [mean, remainder, m2] = results;
+    let parameters = Parameters {
+        buffers: [
+            data.pointer(),
+            segments.pointer(),
+            offsets.pointer(),
+            starts.pointer(),
+            if is_whole { DevicePointer::NULL } else { channels.pointer() },
+            taps.pointer(),
+            mean.pointer(),
+            remainder.pointer(),
+            m2.pointer(),
+            parts.pointer(),
+        ],
+        sizes: [count, width, columns, features, chunk, chunks, lanes].map(|size| size as u32),
+    };
+
+    // No thread writes to an empty segment.
+    results.iter().try_for_each(|result| gpu.clear(result))?;
+    let own = if is_whole && width.is_multiple_of(WIDE) { WIDE } else { 1 };
+    let kernel = gather(data.dtype(), own, if taps.len() == 0 { 1 } else { TAPS });
+    gpu.launch(kernel, Grid::covering(chunks * (features / own), THREADS), &parameters)?;
+    let blocks = chunks.min(count) * features.div_ceil(THREADS / lanes);
+    gpu.launch(finish(mean.dtype()), Grid::covering(blocks * THREADS, THREADS), &parameters)
+}
