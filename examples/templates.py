@@ -17,7 +17,7 @@ from tqdm import tqdm
 import jax_ops as jo
 
 SAMPLE = np.dtype("<i2")
-CHUNK_BYTES = 2**28
+CHUNK_BYTES = 2**29
 # Alignment reads so many samples beyond a window.
 MARGIN = 4
 MOST_PLOTTED = 12

@@ -176,6 +176,22 @@ def test_streaming_loses_no_spike_at_the_edge_of_a_chunk(rng, tmp_path, peaks, l
     assert_moments(moments, (whole.count, np.asarray(whole.mean), np.asarray(whole.std())))
 
 
+def test_streaming_memory_does_not_grow_with_the_recording(python, tmp_path):
+    code = f"""
+        import pathlib, resource, numpy as np
+        from examples.templates import stream
+        path = pathlib.Path({str(tmp_path / "a.bin")!r})
+        for chunks in 10, 200:
+            with path.open("wb") as file:
+                file.truncate(chunks * 2**22)
+            times = np.arange(0, chunks * 2**15, 64)
+            stream(path, 64, times, times % 3, chunk_samples=2**15)
+            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    """
+    short, long = map(int, python(code=code).stdout.split())
+    assert long - short < 100_000  # kB, of 800,000 more in the file
+
+
 @pytest.mark.skipif(not find_spec("spikeinterface"), reason="needs spikeinterface")
 def test_the_example_generates_a_recording(python, tmp_path):
     run = python(templates.__file__, "--align", "--plot", tmp_path / "a.png")
