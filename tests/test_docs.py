@@ -44,6 +44,13 @@ def test_simulation_example():
     assert 15 < run_first_example("docs/simulation.md")["counts"].mean() < 30
 
 
+def test_templates_example():
+    traces = jnp.arange(2000, dtype="int16").reshape(1000, 2)
+    given = {"jo": jo, "traces": traces, "times": [100, 200, 5], "units": [7, 7, 7]}
+    names = run_first_example("docs/templates.md", **given)
+    assert (names["templates"][7, 30, 0], names["noise"][7, 30, 0]) == (300, 100)
+
+
 def test_recordings_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run_first_example("docs/recordings.md", jo=jo, voltages=jnp.full((1500, 3), 2.5))

@@ -15,7 +15,7 @@ def peak_shifts(traces: jax.Array, times: jax.Array, channels: jax.Array) -> jax
 
     It is 0 where they are on a line, or not finite.
     """
-    samples = traces.at[times[:, None] + np.arange(-1, 2), channels[:, None]].get(
+    samples = traces.at[times[:, None] + np.arange(-1, 2)[None], channels[:, None]].get(
         mode="fill", fill_value=0, wrap_negative_indices=False
     )
     samples = samples.astype(real_of(traces.dtype))
@@ -27,7 +27,7 @@ def peak_shifts(traces: jax.Array, times: jax.Array, channels: jax.Array) -> jax
 
 def taps_for(shifts: jax.Array) -> jax.Array:
     """A sinc under a Hann window, which gives the signal so much later. Each sums to 1."""
-    distances = jnp.arange(-REACH, REACH + 1, dtype=shifts.dtype) - shifts[:, None]
+    distances = jnp.arange(-REACH, REACH + 1, dtype=shifts.dtype)[None] - shifts[:, None]
     taps = jnp.sinc(distances) * (1 + jnp.cos(distances * (np.pi / (REACH + 0.5))))
     return taps / taps.sum(1, keepdims=True)
 

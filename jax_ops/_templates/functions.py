@@ -111,7 +111,12 @@ def _as_samples(name: str, array: AnyArray) -> jax.Array:
     """Narrow integers stay so. Wide ones become JAX's default float."""
     if is_float(array) or array.dtype in (np.int16, np.uint16):
         return to_jax(name, array)
-    return to_jax(name, array, np.int16 if array.dtype.itemsize == 1 else float)
+    if array.dtype.itemsize == 1:
+        return to_jax(name, array, np.int16)
+    real = jnp.finfo(jax.dtypes.canonicalize_dtype(float))
+    most = 2 ** (real.nmant + 1)
+    check_range(name, array, -most, most, f"integers beyond {most} are not exact in {real.dtype}")
+    return to_jax(name, array, float)
 
 
 def _as_integers(name: str, value: Any) -> AnyArray:

@@ -82,7 +82,7 @@ def _gathered(*operands: jax.Array, length: int) -> jax.Array:
     if not len(starts):
         return jnp.where(is_kept, data.astype(real), 0)
     reach = taps.shape[1] // 2
-    rows = starts[:, None] + jnp.arange(-reach, length + reach)
+    rows = starts[:, None] + jnp.arange(-reach, length + reach)[None]
     if channels.size:
         values = data.at[rows[..., None], channels[ids][:, None]].get(
             mode="fill", fill_value=0, wrap_negative_indices=False

@@ -199,6 +199,7 @@ test_errors = raises_each(
             "the mean may have": lambda: jo.segment_moments(np.ones((1, 4096)), [0], 2**20),
             "the same shapes": lambda: jo.merge_moments(ONE, jo.Moments([1], [1.0], [1.0])),
             "b.m2 must have shape (1,)": lambda: jo.merge_moments(ONE, jo.Moments([1], [1.0], 1.0)),
+            "not exact in float32": lambda: jo.segment_moments([2**30, 2**30 + 2], [0, 0], 1),
             "ddof must be from 0": lambda: ONE.var(-1),
         },
         TypeError: {
