@@ -14,7 +14,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jax_ops._bridge import target_name
-from jax_ops._primitive import aval_like
+from jax_ops._rules import aval_like
 
 _READERS = {
     target_name(op) for op in ("csr_scatter", "csr_gather", "csr_indexed", "deliver_delayed")

@@ -1,20 +1,20 @@
 """Turns an op's kernels and rules into a JAX primitive."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-Rule = Callable[..., Any]
-Axes = Sequence[int | None]
+from jax_ops import _mapped, _sharding
+from jax_ops._rules import Axes, Rule, mapped_first, vary_together
+from jax_ops._sharding import Batch
 
+_NATIVE_PLATFORMS = "cpu", "cuda"
 # A cached rule sees no program around it. JAX calls this option temporary.
 _IN_CONTEXT: dict[str, Any] = (
     {"cacheable": False}
@@ -23,6 +23,7 @@ _IN_CONTEXT: dict[str, Any] = (
 )
 
 
+@dataclass(eq=False, repr=False)
 class Op:
     """A primitive. Every rule also receives the op's keyword parameters.
 
@@ -37,113 +38,154 @@ class Op:
             is never a symbolic zero. Only an op that `jvp` rules apply to tangents needs it.
         batch: `(operands, axes)` to the result and its mapped axis, or to None where the kernel
             cannot batch those operands, and is to be run in a loop.
+        join: In place of `batch`, a rule that merges the mapped axis into another one. On a mesh,
+            it waits until the operands are one device's share. It gets and gives that axis first.
+        split: `(*avals)` to the `Batch` of axes that may stay sharded.
         multiple_results: Whether results, and their avals and tangents, come as lists.
         lower: From `native`, with its platform given, to a lowering rule that looks at the program
             around it.
     """
 
-    def __init__(
-        self,
-        name: str,
-        *,
-        abstract: Rule,
-        native: Rule,
-        reference: Rule,
-        jvp: Rule | None = None,
-        transpose: Rule | None = None,
-        batch: Rule | None = None,
-        multiple_results: bool = False,
-        lower: Callable[[Rule], Rule] | None = None,
-    ) -> None:
-        self._primitive = primitive = Primitive(name)
-        primitive.multiple_results = multiple_results
+    name: str
+    abstract: Rule
+    native: Rule
+    reference: Rule
+    jvp: Rule | None = None
+    transpose: Rule | None = None
+    batch: Rule | None = None
+    join: Rule | None = None
+    split: Rule | None = None
+    multiple_results: bool = False
+    lower: Callable[[Rule], Rule] | None = None
+
+    def __post_init__(self) -> None:
+        self._primitive = primitive = Primitive(self.name)
+        primitive.multiple_results = self.multiple_results
         primitive.def_impl(partial(xla.apply_primitive, primitive))
-        primitive.def_abstract_eval(abstract)
-        mlir.register_lowering(primitive, mlir.lower_fun(reference, multiple_results))
-        for platform in ("cpu", "cuda"):
-            run = partial(native, platform)
-            lowering = lower(run) if lower else mlir.lower_fun(run, multiple_results)
-            mlir.register_lowering(
-                primitive, lowering, platform=platform, **(_IN_CONTEXT if lower else {})
-            )
-        ad.primitive_jvps[primitive] = partial(self._jvp, jvp)
-        if transpose is not None:
-            ad.primitive_transposes[primitive] = partial(self._transpose, transpose)
-        batching.primitive_batchers[primitive] = partial(self._batch, batch)
+        primitive.def_abstract_eval(self.abstract)
+        if self.lower:
+            # JAX cannot join uncached rules for several platforms, so one rule serves them all.
+            rule = partial(self._lower_in_context, self.lower, replace(self, lower=None))
+            mlir.register_lowering(primitive, rule, **_IN_CONTEXT)
+        else:
+            mlir.register_lowering(primitive, partial(self._lower, self.reference))
+            for platform in _NATIVE_PLATFORMS:
+                rule = partial(self._lower, partial(self.native, platform))
+                mlir.register_lowering(primitive, rule, platform=platform)
+        ad.primitive_jvps[primitive] = self._jvp
+        if self.transpose:
+            ad.primitive_transposes[primitive] = self._transpose
+        batching.primitive_batchers[primitive] = self._batch
+
+    def __repr__(self) -> str:
+        return self.name
 
     def __call__(self, *operands: jax.Array, **params: Any) -> Any:
+        if any(_sharding.is_explicitly_split(jax.typeof(x)) for x in operands):
+            return self.unlisted(_over_explicit_axes(self._bound(params), *operands))
         result = self._primitive.bind(*vary_together(operands), **params)
-        return list(result) if self._primitive.multiple_results else result
+        return list(result) if self.multiple_results else result
 
-    def _jvp(
-        self,
-        rule: Rule | None,
-        operands: Sequence[jax.Array],
-        tangents: Sequence[Any],
-        **params: Any,
-    ) -> tuple[Any, Any]:
-        def or_zero(value: jax.Array, tangent: jax.Array | None) -> Any:
-            return ad.Zero(jax.typeof(value).to_tangent_aval()) if tangent is None else tangent
+    def listed(self, result: Any) -> list[Any]:
+        return list(result) if self.multiple_results else [result]
 
-        result = self(*operands, **params)
-        tangents = [None if _is_zero(tangent) else tangent for tangent in tangents]
-        tangent = rule(operands, tangents, result, **params) if rule else None
-        return result, jax.tree.map(or_zero, result, tangent)
+    def unlisted(self, results: Sequence[Any]) -> Any:
+        return list(results) if self.multiple_results else results[0]
 
-    def _transpose(self, rule: Rule, cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
-        if _is_zero(cotangent):
+    def _bound(self, params: dict[str, Any]) -> "Bound":
+        return Bound(self, tuple(sorted(params.items())))
+
+    def _lower(self, function: Rule, context: Any, *values: Any, **params: Any) -> Any:
+        def run(*operands: jax.Array) -> list[jax.Array]:
+            return self.listed(function(*operands, **params))
+
+        batch = self._bound(params).split(context.avals_in)
+        partitioned = _sharding.lower_over_automatic_axes(run, batch, context, *values)
+        return partitioned or mlir.lower_fun(run)(context, *values)
+
+    def _lower_in_context(
+        self, lower: Callable[[Rule], Rule], plain: "Op", context: Any, *values: Any, **params: Any
+    ) -> Any:
+        platform, *others = context.platforms or context.module_context.platforms
+        if platform in _NATIVE_PLATFORMS and not others:
+            return lower(partial(self.native, platform))(context, *values, **params)
+        return mlir.lower_fun(plain, self.multiple_results)(context, *values, **params)
+
+    def _jvp(self, operands: Sequence[jax.Array], tangents: Any, **params: Any) -> tuple[Any, Any]:
+        results = self.listed(self(*operands, **params))
+        given = [None if _is_zero(tangent) else tangent for tangent in tangents]
+        found = zip(results, self._bound(params).jvp(operands, given, results), strict=True)
+        filled = [ad.Zero(jax.typeof(x).to_tangent_aval()) if d is None else d for x, d in found]
+        return self.unlisted(results), self.unlisted(filled)
+
+    def _transpose(self, cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
+        if all(map(_is_zero, cotangents := self.listed(cotangent))):
             return [None] * len(operands)
-        return list(rule(cotangent, *operands, **params))
+        return self._bound(params).transpose(cotangents, operands)
 
-    def _batch(
-        self, rule: Rule | None, operands: Sequence[jax.Array], axes: Axes, **params: Any
-    ) -> tuple[Any, Any]:
-        mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
-
-        def one(slices: dict[int, jax.Array]) -> Any:
-            return self(*(slices.get(i, whole) for i, whole in enumerate(operands)), **params)
-
-        batched = rule(operands, axes, **params) if rule else None
-        result, axis = batched or (lax.map(one, mapped), 0)
-        return result, jax.tree.map(lambda _: axis, result)
+    def _batch(self, operands: Sequence[jax.Array], outer: Axes, **params: Any) -> tuple[Any, Any]:
+        op = self._bound(params)
+        loop = _loop if _sharding.mesh_of([jax.typeof(x) for x in operands]) else _mapped.run
+        results, axis = op.batch(operands, outer) or (
+            loop(*mapped_first(operands, outer), inner=op, axes=_mapped.leading(outer)),
+            0,
+        )
+        return self.unlisted(results), self.unlisted([axis] * len(results))
 
 
-def aval_like(aval: Any, shape: Sequence[int], dtype: Any) -> Any:
-    """An aval of any rank that varies over the same mesh axes as `aval`."""
-    whole = aval.sharding.update(spec=jax.sharding.PartitionSpec())
-    return aval.update(shape=tuple(shape), dtype=np.dtype(dtype), weak_type=False, sharding=whole)
+@dataclass(frozen=True)
+class Bound:
+    """An op's rules with its parameters filled in. Results always come as lists."""
+
+    op: Op
+    params: tuple[tuple[str, Any], ...]
+
+    def _apply(self, rule: Rule | None, *args: Any) -> Any:
+        return rule(*args, **dict(self.params)) if rule else None
+
+    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
+        return self.op.listed(self._apply(self.op, *operands))
+
+    def abstract(self, avals: Sequence[Any]) -> list[Any]:
+        return self.op.listed(self._apply(self.op.abstract, *avals))
+
+    def split(self, avals: Sequence[Any]) -> Batch:
+        batch = self._apply(self.op.split, *avals)
+        return batch or Batch.of(0, [], [None] * len(self.abstract(avals)))
+
+    def jvp(self, operands: Any, tangents: Any, results: list[jax.Array]) -> list[Any]:
+        tangent = self._apply(self.op.jvp, operands, tangents, self.op.unlisted(results))
+        return [None] * len(results) if tangent is None else self.op.listed(tangent)
+
+    def transpose(self, cotangents: list[jax.Array], operands: Sequence[Any]) -> list[Any]:
+        return list(self._apply(self.op.transpose, self.op.unlisted(cotangents), *operands))
+
+    def batch(self, operands: Sequence[jax.Array], axes: Axes) -> tuple[list[Any], int] | None:
+        batched = self._apply(self.op.batch, operands, axes)
+        return batched and (self.op.listed(batched[0]), batched[1])
+
+    def join(self, operands: Sequence[jax.Array], axes: Axes) -> list[jax.Array] | None:
+        joined = self._apply(self.op.join, operands, axes)
+        return None if joined is None else self.op.listed(joined)
 
 
-def stacked(operands: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:
-    """Each with the mapped axis first, and repeated along it if it has none."""
-    pairs = list(zip(operands, axes, strict=True))
-    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    return [
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in pairs
-    ]
-
-
-def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:
-    """The sum of tangents, where None is zero."""
-    nonzero = [term for term in terms if term is not None]
-    return sum(nonzero[1:], start=nonzero[0]) if nonzero else None
+@partial(jax.jit, static_argnums=0, inline=True)
+def _over_explicit_axes(op: Bound, *operands: jax.Array) -> list[jax.Array]:
+    return _sharding.over_explicit_axes(op, op.split([*map(jax.typeof, operands)]), *operands)
 
 
 def _is_zero(tangent: Any) -> bool:
     return isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0
 
 
-def _varying_axes(x: jax.Array) -> frozenset[Any]:
-    aval = jax.typeof(x)
-    return aval.mat.varying if hasattr(aval, "mat") else aval.vma  # `vma` is jax 0.9's name.
-
-
-def vary_together(operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """Under `shard_map`, makes all vary over the same axes; transposed, that sums gradients."""
-    varying = [_varying_axes(x) for x in operands]
-    common = frozenset().union(*varying)
-    return [
-        x if axes == common else lax.pcast(x, tuple(sorted(common - axes, key=str)), to="varying")
-        for x, axes in zip(operands, varying, strict=True)
-    ]
+_loop = Op(
+    "mapped",
+    abstract=_mapped.abstract,
+    native=lambda _, *operands, **params: _mapped.run(*operands, **params),
+    reference=_mapped.run,
+    jvp=_mapped.jvp,
+    transpose=_mapped.transpose,
+    batch=_mapped.batch,
+    split=_mapped.split,
+    multiple_results=True,
+)

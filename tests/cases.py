@@ -1,4 +1,4 @@
-"""The table of ops that `test_rules.py` walks. A new op adds its cases here."""
+"""The table of ops that the tests of rules, sharding and export walk. A new op adds cases here."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_ops as jo
 from tests.support import prepared_matrices, random_spikes, random_structure
@@ -469,3 +470,34 @@ TEMPLATE_CASES = [
 ]
 
 CASES = SPARSE_CASES + PROCEDURAL_CASES + ENCODING_CASES + LINEAR_CASES + BIT_CASES + TEMPLATE_CASES
+
+
+def for_cases(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+every_case = for_cases(CASES)
+
+
+def float_positions(args):
+    return tuple(i for i, arg in enumerate(args) if jnp.issubdtype(arg.dtype, jnp.floating))
+
+
+def of_floats(function, args):
+    """The function of its float arguments alone, and those arguments."""
+    positions = float_positions(args)
+
+    def partial(*floats):
+        given = dict(zip(positions, floats, strict=True))
+        return function(*(given.get(i, arg) for i, arg in enumerate(args)))
+
+    return partial, tuple(jnp.asarray(args[i]) for i in positions)
+
+
+def value_and_gradients(function, args):
+    loss = lambda *args: jnp.sin(function(*args)).sum()
+    return jax.value_and_grad(loss, float_positions(args))
+
+
+def stack(case, rng, count):
+    return tuple(map(np.stack, zip(*(case.draw(rng) for _ in range(count)), strict=True)))

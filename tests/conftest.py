@@ -1,7 +1,7 @@
 import os
 
 # Before JAX starts: devices for shard_map, and room on a GPU for several test processes.
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import subprocess

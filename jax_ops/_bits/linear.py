@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_ops._arrays import AnyArray, as_array, is_float, sum_dtype, to_jax
 from jax_ops._bits.matmul import MOST_BITS, bit_matmul, check_rows
 from jax_ops._bits.pack import pack_bits
-from jax_ops._primitive import total
+from jax_ops._rules import total
 from jax_ops._surrogate import with_slope
 
 
@@ -60,9 +60,8 @@ def _passes(x: jax.Array) -> jax.Array:
 
 def _sign(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """With its straight-through slope, for derivatives of higher order."""
-    if not is_float(x):
-        return jnp.where(x > 0, 1, -1).astype(dtype)
-    return with_slope(jnp.where(x > 0, 1, -1).astype(x.dtype), x, _passes(x)).astype(dtype)
+    signs = 2 * (x > 0).astype(dtype) - 1
+    return with_slope(signs, x.astype(dtype), _passes(x).astype(dtype)) if is_float(x) else signs
 
 
 def _layer_jvp(

@@ -1,4 +1,4 @@
-"""The product of bits. Its primitive takes a stack of matrices on each side."""
+"""The product of bits. Its primitive takes `[stack, ..., words]` and `[stack, N, words]`."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,9 @@ from jax.typing import ArrayLike
 from jax_ops._arrays import to_jax
 from jax_ops._bits.pack import WORD, as_bit_count, as_words
 from jax_ops._bridge import call, unfused
-from jax_ops._primitive import Axes, Op, aval_like
+from jax_ops._primitive import Op
+from jax_ops._rules import Axes, aval_like
+from jax_ops._sharding import Batch
 
 # In the order of `Mode` in src/ops/bits/matmul.rs.
 _MODES = "and", "spike", "xnor"
@@ -51,8 +53,7 @@ def bit_matmul(a: ArrayLike, b: ArrayLike, k: int, mode: str = "xnor") -> jax.Ar
             f"k may be at most {MOST_BITS}, in at most {_MOST_WORDS} words, got {k} in {words}"
         )
     check_rows(a=rows, b=len(b))
-    stacks = to_jax("a", a).reshape(1, rows, words), to_jax("b", b)[None]
-    return _matmul(*stacks, k=k, mode=mode, tier=_TIER).reshape(*a.shape[:-1], len(b))
+    return _matmul(to_jax("a", a)[None], to_jax("b", b)[None], k=k, mode=mode, tier=_TIER)[0]
 
 
 def check_rows(**counts: int) -> None:
@@ -63,8 +64,12 @@ def check_rows(**counts: int) -> None:
 
 def _abstract(a: Any, b: Any, **_: Any) -> Any:
     # Again, since `vmap` adds rows.
-    check_rows(a=math.prod(a.shape[:2]), b=math.prod(b.shape[:2]))
-    return aval_like(a, (*a.shape[:2], b.shape[1]), np.int32)
+    check_rows(a=math.prod(a.shape[:-1]), b=math.prod(b.shape[:-1]))
+    return aval_like(a, (*a.shape[:-1], b.shape[1]), np.int32)
+
+
+def _as_matrices(a: jax.Array) -> jax.Array:
+    return a.reshape(len(a), math.prod(a.shape[1:-1]), a.shape[-1])
 
 
 def _scratch(platform: str, a: jax.Array, b: jax.Array, k: int, tier: int) -> list[Any]:
@@ -86,12 +91,12 @@ def _scratch(platform: str, a: jax.Array, b: jax.Array, k: int, tier: int) -> li
 
 
 def _native(platform: str, a: jax.Array, b: jax.Array, *, k: int, mode: str, tier: int) -> Any:
-    result = _abstract(jax.typeof(a), jax.typeof(b))
-    if k == 0 or result.size == 0:
-        return jnp.zeros(result.shape, np.int32)
-    results = [result, *_scratch(platform, a, b, k, tier)]
+    shape, a = (*a.shape[:-1], b.shape[1]), _as_matrices(a)
+    if k == 0 or 0 in shape:
+        return jnp.zeros(shape, np.int32)
+    results = [_abstract(jax.typeof(a), jax.typeof(b)), *_scratch(platform, a, b, k, tier)]
     options = {"k": k, "batches": len(a), "mode": _MODES.index(mode), "tier": tier}
-    return call("bit_matmul", unfused(platform, a, b), results, **options)[0]
+    return call("bit_matmul", unfused(platform, a, b), results, **options)[0].reshape(shape)
 
 
 def reference(a: jax.Array, b: jax.Array, *, k: int, mode: str, tier: int = 0) -> jax.Array:
@@ -99,25 +104,36 @@ def reference(a: jax.Array, b: jax.Array, *, k: int, mode: str, tier: int = 0) -
         return lax.population_count(words).sum(axis=-1, dtype=np.int32)
 
     counted = np.clip(k - WORD * np.arange(a.shape[-1]), 0, WORD)
-    mask = ((1 << counted) - 1).astype(np.uint32).reshape(1, 1, -1)
-    a, b = (a & mask)[:, :, None], (b & mask)[:, None]
+    mask = ((1 << counted) - 1).astype(np.uint32).reshape(*[1] * a.ndim, a.shape[-1])
+    a, b = a[..., None, :] & mask, jnp.expand_dims(b, range(1, a.ndim - 1)) & mask
     if mode == "xnor":
         return k - 2 * ones(a ^ b)
     return ones(a & b) if mode == "and" else ones(a & b) - ones(a & ~b)
 
 
-def _batch(operands: Sequence[jax.Array], axes: Axes, **params: Any) -> tuple[jax.Array, int]:
-    """One mapped side becomes more rows of that side, and two become a deeper stack."""
-    side = None if None not in axes else int(axes[0] is None)
-    first = 0 if side is None else 1
-    stacks = [
-        x if a is None else jnp.moveaxis(x, a, first) for x, a in zip(operands, axes, strict=True)
-    ]
-    result = _matmul(
-        *(x if x.ndim == 3 else lax.collapse(x, first, first + 2) for x in stacks), **params
-    )
-    axis, sizes = (0, stacks[0].shape[:2]) if side is None else (1 + side, stacks[side].shape[1:3])
-    return result.reshape(*result.shape[:axis], *sizes, *result.shape[axis + 1 :]), axis
+def _batch(operands: Sequence[jax.Array], axes: Axes, **params: Any) -> tuple[Any, int] | None:
+    (a, b), (axis, other) = operands, axes
+    if axis is None or other is not None:
+        return None
+    return _matmul(jnp.moveaxis(a, axis, 1), b, **params), 1
 
 
-_matmul = Op("bit_matmul", abstract=_abstract, native=_native, reference=reference, batch=_batch)
+def _join(operands: Sequence[jax.Array], axes: Axes, **params: Any) -> jax.Array:
+    """A mapped `b` becomes more of its rows, or with `a` a deeper stack."""
+    a, b = operands
+    if axes[0] is None:
+        result = _matmul(a, lax.collapse(jnp.moveaxis(b, 0, 1), 1, 3), **params)
+        return jnp.moveaxis(result.reshape(*a.shape[:-1], len(b), b.shape[2]), -2, 0)
+    result = _matmul(lax.collapse(a, 0, 2), lax.collapse(b, 0, 2), **params)
+    return result.reshape(*a.shape[:2], *result.shape[1:])
+
+
+_matmul = Op(
+    "bit_matmul",
+    abstract=_abstract,
+    native=_native,
+    reference=reference,
+    batch=_batch,
+    join=_join,
+    split=lambda a, b, **_: Batch.of(a.ndim - 2, [1], [1]),
+)

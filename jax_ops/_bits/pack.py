@@ -10,7 +10,9 @@ from jax.typing import ArrayLike
 
 from jax_ops._arrays import AnyArray, as_array, as_size, is_integer, to_jax
 from jax_ops._bridge import call, unfused
-from jax_ops._primitive import Op, aval_like
+from jax_ops._primitive import Op
+from jax_ops._rules import aval_like
+from jax_ops._sharding import Batch
 
 WORD = 32
 
@@ -83,7 +85,10 @@ def _along_last_axis(name: str, abstract: Any, reference: Any) -> Op:
     def batch(operands: Sequence[jax.Array], axes: Sequence[int], **params: int) -> Any:
         return op(jnp.moveaxis(operands[0], axes[0], 0), **params), 0
 
-    op = Op(name, abstract=abstract, native=native, reference=reference, batch=batch)
+    def split(x: Any, **_: int) -> Batch:
+        return Batch.of(x.ndim - 1, [0])
+
+    op = Op(name, abstract=abstract, native=native, reference=reference, batch=batch, split=split)
     return op
 
 

@@ -11,7 +11,9 @@ from jax import lax
 from jax_ops._bits.pack import unpack_reference
 from jax_ops._bridge import call
 from jax_ops._encode.coding import Coding
-from jax_ops._primitive import Op, aval_like
+from jax_ops._primitive import Op
+from jax_ops._rules import aval_like
+from jax_ops._sharding import Batch
 
 
 def _abstract(train: Any, *, coding: Coding, width: int | None) -> Any:
@@ -48,4 +50,16 @@ def _batch(
     return decode(train, coding=coding, width=width), 0
 
 
-decode = Op("decode_spikes", abstract=_abstract, native=_native, reference=reference, batch=_batch)
+def _split(train: Any, *, coding: Coding, width: int | None) -> Batch:
+    first = coding.axes_before_counts(packed := width is not None)
+    return Batch.of(train.ndim - first - packed, [first])
+
+
+decode = Op(
+    "decode_spikes",
+    abstract=_abstract,
+    native=_native,
+    reference=reference,
+    batch=_batch,
+    split=_split,
+)

@@ -1,6 +1,5 @@
-"""Delta modulation. The primitive takes `x` as `[steps, channels]`, and a threshold for each."""
+"""Delta modulation. The primitive takes `x` as `[steps, *channels]`, and a threshold for each."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,9 @@ from jax.typing import ArrayLike
 
 from jax_ops._arrays import as_array, as_floats, check_positive, check_range, sum_dtype, to_jax
 from jax_ops._bridge import call
-from jax_ops._primitive import Axes, Op
+from jax_ops._primitive import Op
+from jax_ops._rules import Axes, stacked
+from jax_ops._sharding import Batch
 
 
 def delta_code(x: ArrayLike, threshold: ArrayLike) -> jax.Array:
@@ -42,11 +43,7 @@ def delta_code(x: ArrayLike, threshold: ArrayLike) -> jax.Array:
         raise ValueError(
             f"threshold must broadcast to a step of x, {x.shape[1:]}, got {threshold.shape}"
         ) from None
-    return _over_channels(x.astype(real), thresholds)
-
-
-def _over_channels(x: jax.Array, thresholds: jax.Array) -> jax.Array:
-    return delta(x.reshape(len(x), math.prod(x.shape[1:])), thresholds.ravel()).reshape(x.shape)
+    return delta(x.astype(real), thresholds)
 
 
 def _abstract(x: Any, _: Any) -> Any:
@@ -54,7 +51,8 @@ def _abstract(x: Any, _: Any) -> Any:
 
 
 def _native(platform: str, x: jax.Array, thresholds: jax.Array) -> jax.Array:
-    return call("delta_code", [x, thresholds], _abstract(jax.typeof(x), thresholds))
+    inputs = x.reshape(len(x), thresholds.size), thresholds.ravel()
+    return call("delta_code", inputs, _abstract(*map(jax.typeof, inputs))).reshape(x.shape)
 
 
 def reference(x: jax.Array, thresholds: jax.Array) -> jax.Array:
@@ -67,15 +65,15 @@ def reference(x: jax.Array, thresholds: jax.Array) -> jax.Array:
 
 
 def _batch(operands: Sequence[jax.Array], axes: Axes) -> tuple[jax.Array, int]:
-    """The mapped axis joins the channels."""
-    x, thresholds = (
-        values[..., None] if axis is None else jnp.moveaxis(values, axis, -1)
-        for values, axis in zip(operands, axes, strict=True)
-    )
-    step = jnp.broadcast_shapes(x.shape[1:], thresholds.shape)
-    return _over_channels(
-        jnp.broadcast_to(x, (len(x), *step)), jnp.broadcast_to(thresholds, step)
-    ), 2
+    x, thresholds = stacked(operands, axes)
+    return delta(jnp.moveaxis(x, 0, 1), thresholds), 1
 
 
-delta = Op("delta_code", abstract=_abstract, native=_native, reference=reference, batch=_batch)
+delta = Op(
+    "delta_code",
+    abstract=_abstract,
+    native=_native,
+    reference=reference,
+    batch=_batch,
+    split=lambda x, thresholds: Batch.of(thresholds.ndim, [1, 0], [1]),
+)

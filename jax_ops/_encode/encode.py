@@ -10,7 +10,9 @@ import numpy as np
 from jax_ops._bits.pack import pack_reference
 from jax_ops._bridge import call
 from jax_ops._encode.coding import Coding
-from jax_ops._primitive import Op, aval_like
+from jax_ops._primitive import Op
+from jax_ops._rules import aval_like
+from jax_ops._sharding import Batch
 
 
 def _abstract(counts: Any, *, coding: Coding, steps: int, packed: bool) -> Any:
@@ -45,4 +47,15 @@ def _batch(operands: Sequence[jax.Array], axes: Sequence[int], **params: Any) ->
     return train, params["coding"].axes_before_counts(params["packed"])
 
 
-encode = Op("encode_spikes", abstract=_abstract, native=_native, reference=reference, batch=_batch)
+def _split(counts: Any, *, coding: Coding, steps: int, packed: bool) -> Batch:
+    return Batch.of(counts.ndim - packed, [0], [coding.axes_before_counts(packed)])
+
+
+encode = Op(
+    "encode_spikes",
+    abstract=_abstract,
+    native=_native,
+    reference=reference,
+    batch=_batch,
+    split=_split,
+)

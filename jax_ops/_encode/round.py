@@ -15,7 +15,9 @@ import numpy as np
 
 from jax_ops._arrays import is_float
 from jax_ops._bridge import call
-from jax_ops._primitive import Axes, Op, aval_like
+from jax_ops._primitive import Op
+from jax_ops._rules import Axes, aval_like
+from jax_ops._sharding import Batch
 
 
 def count_groups(width: int, group: int) -> int:
@@ -106,5 +108,6 @@ round_groups = Op(
     reference=reference,
     jvp=_jvp,
     batch=_batch,
+    split=lambda x, k, **_: Batch.of(x.ndim - 1, [0], [0, 0]),
     multiple_results=True,
 )

@@ -13,6 +13,7 @@ from jax_ops._arrays import as_array, as_floats, is_float, sum_dtype, to_jax
 from jax_ops._encode.counts import as_k, count_limit
 from jax_ops._quant.int8 import QuantizedInt8, checked_arrays
 from jax_ops._quant.linear import layer, product
+from jax_ops._rules import over_batch
 
 _MOST_ROWS, _MOST_SIDE = 1 << 30, 1 << 28
 # 0 is the fastest path. Tests force others: 1 is plain code, 2 `mma.sync` and 3 `wgmma`.
@@ -146,13 +147,5 @@ def _over_stack(
     """Applies a function of one matrix to a stack of them, by matmul's rules."""
     if values.ndim == 2:
         return function(a, values, scales)
-    stack = _stack_shape(name, a, values)
-    own = [min(a.ndim, 2), 2, 2]
-    arrays = [
-        x.reshape((1,) * (len(stack) + n - x.ndim) + x.shape)
-        for x, n in zip((a, values, scales), own, strict=True)
-    ]
-    for axis in reversed(range(len(stack))):
-        function = jax.vmap(function, [0 if x.shape[axis] == stack[axis] else None for x in arrays])
-    shared = [[i for i, size in enumerate(stack) if x.shape[i] != size] for x in arrays]
-    return function(*map(jnp.squeeze, arrays, shared))
+    _stack_shape(name, a, values)
+    return over_batch(function, [a, values, scales], [min(a.ndim, 2), 2, 2])

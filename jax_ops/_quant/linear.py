@@ -19,8 +19,10 @@ from jax_ops._arrays import is_float
 from jax_ops._bridge import call
 from jax_ops._encode import round
 from jax_ops._encode.counts import LEAST_THRESHOLD
-from jax_ops._primitive import Axes, Op, total
+from jax_ops._primitive import Op
 from jax_ops._quant import panels
+from jax_ops._rules import Axes, total
+from jax_ops._sharding import Batch
 from jax_ops._surrogate import with_slope
 
 # Counts that share a mark; also in src/ops/quant/linear.rs.
@@ -29,10 +31,6 @@ _SECTION = 512
 
 def _abstract(a: Any, values: Any, dtype: np.dtype) -> Any:
     return a.update(shape=(*a.shape[:-1], values.shape[0]), dtype=dtype, weak_type=False)
-
-
-def _as_rows(x: jax.Array) -> jax.Array:
-    return x.reshape(-1, x.shape[-1])
 
 
 def _call(operands: list[jax.Array], dtype: np.dtype, **attributes: int) -> jax.Array:
@@ -55,6 +53,10 @@ def _batch_inputs(op: Callable[..., jax.Array], operands: Sequence[jax.Array], a
     return op(jnp.moveaxis(operands[0], axis, 0), *operands[1:]), 0
 
 
+def _split(a: Any, *_: Any, **params: Any) -> Batch:
+    return Batch.of(a.ndim - 1, [0])
+
+
 def _product_native(
     platform: str, a: jax.Array, values: jax.Array, scales: jax.Array, *, group: int, tier: int
 ) -> jax.Array:
@@ -66,7 +68,7 @@ def _product_native(
 def product_reference(
     a: jax.Array, values: jax.Array, scales: jax.Array, *, group: int, tier: int
 ) -> jax.Array:
-    return panels.product(_as_rows(a), values, scales, group).reshape(*a.shape[:-1], len(values))
+    return panels.product(a, values, scales, group)
 
 
 def _product_jvp(
@@ -83,9 +85,9 @@ def _product_transpose(
     cotangent: jax.Array, a: Any, values: jax.Array, scales: Any, *, group: int, tier: int
 ) -> list[jax.Array | None]:
     if ad.is_undefined_primal(a):
-        d_a = panels.input_gradient(_as_rows(cotangent), values, scales, group)
-        return [d_a.reshape(a.aval.shape).astype(a.aval.dtype), None, None]
-    return [None, None, panels.scale_gradient(_as_rows(cotangent), _as_rows(a), values, group)]
+        d_a = panels.input_gradient(cotangent, values, scales, group)
+        return [d_a.astype(a.aval.dtype), None, None]
+    return [None, None, panels.scale_gradient(cotangent, a, values, group)]
 
 
 # a @ W.T, from `a, values, scales`.
@@ -99,6 +101,7 @@ product: Op = Op(
     batch=lambda operands, axes, **params: _batch_inputs(
         partial(product, **params), operands, axes
     ),
+    split=_split,
 )
 
 
@@ -150,4 +153,5 @@ layer: Op = Op(
     reference=layer_reference,
     jvp=_layer_jvp,
     batch=lambda operands, axes, **params: _batch_inputs(partial(layer, **params), operands, axes),
+    split=_split,
 )

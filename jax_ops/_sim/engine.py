@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._bridge import call_updating
-from jax_ops._primitive import Axes, Op, aval_like
+from jax_ops._primitive import Op
+from jax_ops._rules import Axes, aval_like
 from jax_ops._sim import packing
 from jax_ops._sim.population import synapse_named
 from jax_ops._sim.probes import Probe, layout_of
@@ -186,20 +187,19 @@ def _jvp(_: Any, tangents: Sequence[Any], results: list[jax.Array], **params: An
     return [None] * len(results)
 
 
-def _batch(operands: Sequence[jax.Array], axes: Axes, **params: Any) -> tuple[list[jax.Array], int]:
-    pairs = zip(operands, axes, strict=True)
-    arrays = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
+def _join(operands: Sequence[jax.Array], axes: Axes, **params: Any) -> list[jax.Array]:
+    arrays = [x[None] if axis is None else x for x, axis in zip(operands, axes, strict=True)]
     outer, inner = (next((x.shape[k] for x in arrays if x.shape[k] != 1), 1) for k in (0, 1))
     if outer * inner == 0:
         avals = [jax.typeof(x[0] if len(x) else jnp.zeros(x.shape[1:], x.dtype)) for x in arrays]
-        return [jnp.zeros((outer, *x.shape), x.dtype) for x in _abstract(*avals, **params)], 0
+        return [jnp.zeros((outer, *x.shape), x.dtype) for x in _abstract(*avals, **params)]
 
     def merged(x: jax.Array) -> jax.Array:
         lead = (1, 1) if x.shape[:2] == (1, 1) else (outer, inner)
         return jnp.broadcast_to(x, lead + x.shape[2:]).reshape(lead[0] * lead[1], *x.shape[2:])
 
     results = _simulate(*map(merged, arrays), **params)
-    return [x.reshape(outer, inner, *x.shape[1:]) for x in results], 0
+    return [x.reshape(outer, inner, *x.shape[1:]) for x in results]
 
 
 _simulate = Op(
@@ -208,6 +208,6 @@ _simulate = Op(
     native=_native,
     reference=_reference,
     jvp=_jvp,
-    batch=_batch,
+    join=_join,
     multiple_results=True,
 )

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from jax_ops._primitive import vary_together
+from jax_ops._rules import vary_together
 
 MAX_INSTRUCTIONS = 4096
 

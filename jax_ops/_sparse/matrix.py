@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._arrays import as_flag, is_float, is_traced, sum_dtype
+from jax_ops._sharding import explicit_sharding
 from jax_ops._sparse import convert
 from jax_ops._sparse.index import Index, Structure
 from jax_ops._sparse.multiply import Matrix, Stored
@@ -152,7 +153,9 @@ class _Compressed(Matrix):
         dense = jnp.zeros(self._stored_shape, summed_in)
         if dense.size:
             places = coordinates(indices, indptr, self._stored_shape)
-            dense = dense.at[places].add(data.astype(summed_in), mode="drop")
+            dense = dense.at[places].add(
+                data.astype(summed_in), mode="drop", out_sharding=explicit_sharding(dense)
+            )
         dense = dense.astype(data.dtype) if is_float(data) else dense
         return dense if self._by_row else dense.T
 

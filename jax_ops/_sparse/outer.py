@@ -14,7 +14,9 @@ import numpy as np
 from jax.interpreters import ad
 
 from jax_ops._bridge import call, call_in_place, unfused
-from jax_ops._primitive import Op, total
+from jax_ops._primitive import Op
+from jax_ops._rules import total
+from jax_ops._sharding import Batch
 from jax_ops._sparse import plan, product
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.packed import unpacked
@@ -167,4 +169,5 @@ _outer = Op(
     reference=_reference,
     jvp=_jvp,
     transpose=_transpose,
+    split=lambda left, *_, **params: Batch.of(left.ndim - 1, [0, 0], [None]),
 )

@@ -1,5 +1,6 @@
 """Builds an `Index`. Concrete structure is sorted on the host, and traced structure by XLA."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -36,13 +37,14 @@ def prepare(
         return arrays, Index(deterministic=deterministic)
     # Exact sums fall back on the matrix by target, in either direction.
     view = deterministic or (view and entries >= _ENTRIES_PER_COLUMN * shape[1])
-    sort = _sort_on_host if is_concrete(indices) and is_concrete(indptr) else _sort_traced
+    is_known = is_concrete(indices) and is_concrete(indptr)
+    sort = _sort_on_host if is_known else _sort_traced
     order, indices, columns = sort(indices, indptr, shape, view)
     if order is not None and data.shape == indices.shape:
         data = data.at[order].get(unique_indices=True)
 
     parts: dict[str, Any] = {}
-    with jax.ensure_compile_time_eval():
+    with jax.ensure_compile_time_eval() if is_known else nullcontext():
         cuts = _cuts(indices, indptr, shape) if tiles else None
         if cuts is not None or shape[1] < 1 << 18:
             short_indices, high_bits = _shorten(indices, shape[1])

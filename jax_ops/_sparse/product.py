@@ -15,7 +15,9 @@ import numpy as np
 from jax.interpreters import ad
 
 from jax_ops._bridge import call_in_place
-from jax_ops._primitive import Axes, Op, total
+from jax_ops._primitive import Op
+from jax_ops._rules import Axes, mapped_first, total
+from jax_ops._sharding import Batch
 from jax_ops._sparse import outer
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.packed import kernel_spikes, unpacked
@@ -168,13 +170,15 @@ def _batch(
     mapped = _named(axes, tree)
     if jax.tree.leaves((mapped.data, mapped.structure)):
         return None
-    stacks = [
-        x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(operands, axes, strict=True)
-    ]
-    data, spikes, sums, structure = _named(stacks, tree)
+    data, spikes, sums, structure = _named(mapped_first(operands, axes), tree)
     if sums is not None and None in (mapped.spikes, mapped.sums):
         return sums + product(data, structure, spikes, **params), 0
     return product(data, structure, spikes, sums, **params), 0
+
+
+def _split(*avals: Any, tree: Any, **params: Any) -> Batch:
+    _, spikes, sums, _ = _named(avals, tree)
+    return Batch.of(spikes.ndim - 1, [None, 0, None if sums is None else 0])
 
 
 _product = Op(
@@ -185,4 +189,5 @@ _product = Op(
     jvp=_jvp,
     transpose=_transpose,
     batch=_batch,
+    split=_split,
 )

@@ -15,7 +15,9 @@ from jax.typing import ArrayLike
 
 from jax_ops._arrays import as_array, check_range, is_integer, sum_dtype, to_jax
 from jax_ops._bridge import call_in_place, unfused
-from jax_ops._primitive import Axes, Op, stacked
+from jax_ops._primitive import Op
+from jax_ops._rules import Axes, stacked
+from jax_ops._sharding import Batch
 from jax_ops._sparse import product
 from jax_ops._sparse.index import Index, Structure
 from jax_ops._sparse.matrix import CSR
@@ -195,4 +197,7 @@ _deliver = Op(
     jvp=_jvp,
     transpose=_transpose,
     batch=_batch,
+    split=lambda ring, _, step, *rest, tree: Batch.of(
+        ring.ndim - 2, [0, 0, 0 if step.ndim else None]
+    ),
 )

@@ -17,7 +17,9 @@ from jax.typing import ArrayLike
 
 from jax_ops._arrays import as_floats, sum_dtype
 from jax_ops._bridge import call_in_place
-from jax_ops._primitive import Axes, Op, stacked, total
+from jax_ops._primitive import Op
+from jax_ops._rules import Axes, stacked, total
+from jax_ops._sharding import Batch
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._sparse.multiply import Matrix
@@ -252,4 +254,5 @@ _product = Op(
     reference=_reference,
     jvp=_jvp,
     batch=_batch,
+    split=lambda spikes, *_, **params: Batch.of(spikes.ndim - 1, [0, 0]),
 )

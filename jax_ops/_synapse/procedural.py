@@ -13,7 +13,9 @@ from jax.typing import ArrayLike
 
 from jax_ops._arrays import as_array, as_floats, as_interval, as_key, as_size, sum_dtype, to_jax
 from jax_ops._bridge import call_in_place
-from jax_ops._primitive import Axes, Op, stacked
+from jax_ops._primitive import Op
+from jax_ops._rules import Axes, stacked
+from jax_ops._sharding import Batch
 from jax_ops._sparse import product
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.matrix import CSR
@@ -244,4 +246,5 @@ _product = Op(
     jvp=_jvp,
     transpose=_transpose,
     batch=_batch,
+    split=lambda spikes, *_, **params: Batch.of(spikes.ndim - 1, [0, 0]),
 )

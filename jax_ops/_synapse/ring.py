@@ -13,7 +13,9 @@ from jax.typing import ArrayLike
 
 from jax_ops._arrays import as_array, is_float, is_integer, to_jax
 from jax_ops._bridge import call_updating, unfused
-from jax_ops._primitive import Axes, Op, aval_like, stacked
+from jax_ops._primitive import Op
+from jax_ops._rules import Axes, aval_like, stacked
+from jax_ops._sharding import Batch
 from jax_ops._sparse.structure import MAX_AXIS
 
 
@@ -80,7 +82,7 @@ def _abstract(ring: Any, _: Any) -> list[Any]:
 def _reference(ring: jax.Array, step: jax.Array) -> list[jax.Array]:
     now = slot_of(step, ring)
     is_now = jnp.arange(ring.shape[-2], dtype=now.dtype)[:, None] == now
-    return [jnp.where(is_now, 0, ring), jnp.take_along_axis(ring, now, axis=-2)[..., 0, :]]
+    return [jnp.where(is_now, 0, ring), jnp.where(is_now, ring, 0).sum(-2, ring.dtype)]
 
 
 def _native(platform: str, ring: jax.Array, step: jax.Array) -> list[jax.Array]:
@@ -108,5 +110,6 @@ _take = Op(
     reference=_reference,
     jvp=_jvp,
     batch=_batch,
+    split=lambda ring, step: Batch.of(ring.ndim - 2, [0, 0 if step.ndim else None], [0, 0]),
     multiple_results=True,
 )

@@ -15,6 +15,7 @@ from jax_ops._arrays import as_array, as_interval, is_float, sum_dtype, to_jax
 from jax_ops._bridge import call_in_place, unfused
 from jax_ops._ordering import after_readers
 from jax_ops._primitive import Op
+from jax_ops._sharding import broadcast_beside
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._sparse.multiply import Spikes
 from jax_ops._sparse.outer import outer
@@ -75,14 +76,15 @@ def _updated(W: Compressed, spikes: Any, values: Any, bounds: Any, on_post: bool
         raise ValueError(f"{names[1]} must have shape {shapes[2]}, got {values.shape}")
     real = sum_dtype(stored.dtype)
     fired = spikes.values if spikes.is_packed or spikes.values.dtype == bool else spikes.values != 0
+    fired = to_jax(names[0], fired)
     leaves, tree = jax.tree.flatten(stored.structure)
     # A `jit` around the primitive would hide earlier products from `after_readers`.
     run = _update_batch if spikes.batch else _update
     data = run(
         jnp.broadcast_to(stored.data, W.nnz),
-        jnp.broadcast_to(to_jax(names[1], values, real), shapes[2]),
+        broadcast_beside(to_jax(names[1], values, real), shapes[2], fired, len(spikes.batch)),
         as_interval("bounds", (None, None) if bounds is None else bounds, real, may_be_open=True),
-        to_jax(names[0], fired),
+        fired,
         *leaves,
         tree=tree,
         by_row=stored.scatter,
@@ -97,7 +99,7 @@ def _native(
     bounds: jax.Array,
     spikes: jax.Array,
     *leaves: jax.Array,
-    marks: Sequence[jax.Array],
+    marks: Sequence[jax.Array] = (),
     tree: Any,
     by_row: bool,
 ) -> jax.Array:

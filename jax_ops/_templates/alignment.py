@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._sharding import explicit_sharding
 from jax_ops._templates.windows import real_of
 
 # The samples that a filter reads on each side. `TAPS` in src/ops/templates/mod.rs follows from it.
@@ -16,7 +17,10 @@ def peak_shifts(traces: jax.Array, times: jax.Array, channels: jax.Array) -> jax
     It is 0 where they are on a line, or not finite.
     """
     samples = traces.at[times[:, None] + np.arange(-1, 2)[None], channels[:, None]].get(
-        mode="fill", fill_value=0, wrap_negative_indices=False
+        mode="fill",
+        fill_value=0,
+        wrap_negative_indices=False,
+        out_sharding=explicit_sharding(times),
     )
     samples = samples.astype(real_of(traces.dtype))
     early, middle, late = jnp.where(jnp.isfinite(samples).all(1, keepdims=True), samples, 0).T

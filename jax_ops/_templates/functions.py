@@ -1,7 +1,6 @@
 """The public functions, which check their arguments."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_ops._arrays import AnyArray, as_array, as_size, check_range, is_float, is_integer, to_jax
+from jax_ops._rules import over_batch
+from jax_ops._sharding import explicit_sharding
 from jax_ops._templates import alignment
 from jax_ops._templates.moments import MAX_COUNT, Moments
 from jax_ops._templates.windows import of_rows, real_of, window_moments
@@ -185,20 +186,6 @@ def _moments(
     return Moments(count, *(jnp.zeros((segments, *shape), real_of(data.dtype)) for _ in range(3)))
 
 
-def _over_batch(function: Callable[..., Moments], arrays: list[jax.Array], ranks: list[int]) -> Any:
-    """Maps over the axes before each array's own. One that they broadcast over is not copied."""
-    batches = [x.shape[: x.ndim - rank] for x, rank in zip(arrays, ranks, strict=True)]
-    if not (batch := np.broadcast_shapes(*batches)):
-        return function(*arrays)
-    has_axis = [len(own) == len(batch) for own in batches]
-    axes = [
-        0 if has and len(x) == batch[0] else None for x, has in zip(arrays, has_axis, strict=True)
-    ]
-    given = zip(arrays, has_axis, axes, strict=True)
-    arrays = [x[0] if has and axis is None else x for x, has, axis in given]
-    return jax.vmap(lambda *some: _over_batch(function, list(some), ranks), axes)(*arrays)
-
-
 @partial(jax.jit, static_argnums=2, inline=True)
 def _of_snippets(snippets: jax.Array, ids: jax.Array, segments: int) -> Moments:
     shape = snippets.shape[ids.ndim :]
@@ -207,7 +194,7 @@ def _of_snippets(snippets: jax.Array, ids: jax.Array, segments: int) -> Moments:
         rows = snippets.reshape(len(ids), math.prod(shape))
         return _moments(of_rows(rows, ids), segments, 1, shape)
 
-    return _over_batch(one, [snippets, ids], [1 + len(shape), 1])
+    return over_batch(one, [snippets, ids], [1 + len(shape), 1])
 
 
 @partial(jax.jit, static_argnames="sizes", inline=True)
@@ -230,7 +217,8 @@ def _of_traces(
                 templates = _moments((*operands, taps), segments, shape[0], shape).mean
                 own = alignment.peak_channels(lax.stop_gradient(templates), before)
                 own = own if channels is None else channels[np.arange(segments), own]
-            taps = alignment.taps_for(alignment.peak_shifts(traces, times, own[ids]))
+            own = own.at[ids].get(out_sharding=explicit_sharding(ids))
+            taps = alignment.taps_for(alignment.peak_shifts(traces, times, own))
         return _moments((*operands, taps), segments, shape[0], shape)
 
-    return _over_batch(one, [traces, times, units], [2, 1, 1])
+    return over_batch(one, [traces, times, units], [2, 1, 1])

@@ -100,7 +100,7 @@ def _merged(a: Moments, b: Moments) -> Moments:
     share = jnp.where(count < 0, np.nan, fewer.astype(real) / jnp.maximum(count, 1).astype(real))
     is_a, share, more = (per_value(x, a.mean) for x in (is_a, share, more.astype(real)))
 
-    distance = jnp.where(is_a, 1, -1) * ((b.mean - a.mean) + (b_low - a_low))
+    distance = (2 * is_a - 1) * ((b.mean - a.mean) + (b_low - a_low))
     base, step = jnp.where(is_a, a.mean, b.mean), distance * share
     shift = step + jnp.where(is_a, a_low, b_low)
     mean = base + shift

@@ -8,7 +8,7 @@ follow, or else be empty:
 - `taps`, `[windows, TAPS]`, a filter around each row, which must sum to 1.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,9 @@ import numpy as np
 from jax import lax
 
 from jax_ops._bridge import call, unfused
-from jax_ops._primitive import Axes, Op, aval_like, stacked
+from jax_ops._primitive import Op
+from jax_ops._rules import Axes, aval_like, stacked
+from jax_ops._sharding import Batch
 from jax_ops._templates.moments import MAX_COUNT
 
 # On a GPU: the values that are summed side by side, and the windows that a thread takes.
@@ -138,9 +140,8 @@ def _joined_ids(ids: jax.Array, segments: int) -> jax.Array:
 
 
 def _can_join(operands: Sequence[jax.Array], axes: Axes, segments: int) -> bool:
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    pairs = zip(operands[:2], axes, strict=False)
-    lengths = [x.shape[1 if axis == 0 else 0] for x, axis in pairs]
+    size = len(operands[axes.index(0)])
+    lengths = [x.shape[axis == 0] for x, axis in zip(operands[:2], axes, strict=False)]
     return 0 < size * max(segments, *lengths) <= MAX_COUNT
 
 
@@ -148,7 +149,7 @@ def _rows(array: jax.Array) -> jax.Array:
     return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
 
 
-def _batch(operands: Sequence[jax.Array], axes: Axes, *, segments: int, length: int) -> Any:
+def _join(operands: Sequence[jax.Array], axes: Axes, *, segments: int, length: int) -> Any:
     if not _can_join(operands, axes, segments):
         return None
     data, ids, starts, channels, taps = stacked(operands, axes)
@@ -164,7 +165,24 @@ def _batch(operands: Sequence[jax.Array], axes: Axes, *, segments: int, length: 
         segments=size * segments,
         length=length,
     )
-    return [x.reshape(size, segments, *x.shape[1:]) for x in results], 0
+    return [x.reshape(size, segments, *x.shape[1:]) for x in results]
+
+
+def _combine(total: Callable[..., Any], results: list[jax.Array], *_: jax.Array) -> list[jax.Array]:
+    """Chan's formula over all devices at once, about a rough mean that is then corrected."""
+    count, mean, remainder, m2 = results
+    weight, everyone = count.astype(mean.dtype)[:, None], total(count)
+    share = weight / _divisor(everyone, mean.dtype)
+    rough = total(share * mean)
+    distance = (mean - rough) + remainder
+    shift = total(share * distance)
+    mean, m2 = rough + shift, total(m2 + weight * (distance - shift) * (distance - shift))
+    return [everyone, mean, lax.stop_gradient(shift - (mean - rough)), m2]
+
+
+def _split(data: Any, ids: Any, starts: Any, channels: Any, taps: Any, **_: int) -> Batch:
+    has_windows = not starts.size, True, starts.size, False, taps.size
+    return Batch.of(1, [0 if has else None for has in has_windows], [None] * 4, _combine)
 
 
 window_moments = Op(
@@ -173,7 +191,8 @@ window_moments = Op(
     native=_native,
     reference=reference,
     jvp=_jvp,
-    batch=_batch,
+    join=_join,
+    split=_split,
     multiple_results=True,
 )
 
@@ -189,12 +208,20 @@ def _transpose_means(cotangent: jax.Array, _: Any, ids: jax.Array, *, segments: 
     return [_of_own_segment(cotangent / _divisor(count, cotangent.dtype), ids), None]
 
 
-def _batch_means(operands: Sequence[jax.Array], axes: Axes, *, segments: int) -> Any:
+def _join_means(operands: Sequence[jax.Array], axes: Axes, *, segments: int) -> Any:
     if not _can_join(operands, axes, segments):
         return None
     data, ids = stacked(operands, axes)
     means = _means(_rows(data), _joined_ids(ids, segments), segments=len(ids) * segments)
-    return means.reshape(len(ids), segments, -1), 0
+    return means.reshape(len(ids), segments, -1)
+
+
+def _combine_means(
+    total: Callable[..., Any], results: list[jax.Array], _: jax.Array, ids: jax.Array
+) -> list[jax.Array]:
+    (means,) = results
+    count = _segment_sum(jnp.ones_like(ids), ids, len(means))
+    return [total(means * (count[:, None] / _divisor(total(count), means.dtype)))]
 
 
 # The mean of rows alone, which is linear. It makes derivatives the same from run to run.
@@ -207,5 +234,6 @@ _means: Op = Op(
         None if dx[0] is None else _means(dx[0], x[1], segments=segments)
     ),
     transpose=_transpose_means,
-    batch=_batch_means,
+    join=_join_means,
+    split=lambda *_, segments: Batch.of(1, [0, 0], [None], _combine_means),
 )
