@@ -115,19 +115,27 @@ def plot(raster: np.ndarray, stride: int, neurons: int, path: Path) -> None:
     figure.savefig(path, dpi=150)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_network_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--neurons", type=int, default=4000)
     parser.add_argument("--duration", type=float, default=1000, help="model time, in ms")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--plot", type=Path, default=Path("coba.png"))
-    args = parser.parse_args()
+
+
+def check_network_arguments(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     if not SYNAPSES_PER_NEURON <= args.neurons <= 25_000_000:
         parser.error(f"--neurons must be from {SYNAPSES_PER_NEURON} to 25,000,000")
     if not DT <= args.duration <= 1e6:
         parser.error(f"--duration must be from {DT} to 1,000,000 ms")
     if args.seed < 0:
         parser.error("--seed must not be negative")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_network_arguments(parser)
+    parser.add_argument("--plot", type=Path, default=Path("coba.png"))
+    args = parser.parse_args()
+    check_network_arguments(parser, args)
     if not args.plot.parent.is_dir():
         parser.error(f"--plot: there is no folder {args.plot.parent}")
 

@@ -1,6 +1,6 @@
 """Event-driven operations for spiking networks in JAX, on CUDA and CPU."""
 
-from jax_ops import connect, sim
+from jax_ops import connect, parallel, sim
 from jax_ops import io as io  # Not in `__all__`, where `import *` would hide the standard `io`.
 from jax_ops._bits.linear import binary_linear
 from jax_ops._bits.matmul import bit_matmul
@@ -9,6 +9,7 @@ from jax_ops._encode.counts import dynamic_spikes, shift_counts
 from jax_ops._encode.delta import delta_code
 from jax_ops._encode.intensity import latency_code, rate_code
 from jax_ops._encode.trains import decode_spikes, encode_spikes, steps_needed
+from jax_ops._export import export_checks
 from jax_ops._native import VERSION as __version__
 from jax_ops._quant.functions import int8_matmul, spike_linear
 from jax_ops._quant.int8 import QuantizedInt8, fake_quantize_int8, quantize_int8
@@ -44,11 +45,13 @@ __all__ = [
     "encode_spikes",
     "event_csrmm",
     "event_csrmv",
+    "export_checks",
     "fake_quantize_int8",
     "int8_matmul",
     "latency_code",
     "merge_moments",
     "pack_bits",
+    "parallel",
     "quantize_int8",
     "rate_code",
     "segment_moments",
