@@ -5,6 +5,7 @@ VENV ?= .venv
 JAX ?= jax
 # Arguments for pytest, to run a part of the suite.
 TESTS ?=
+DIST ?= dist
 # 12, 13, or empty for no GPU. CUDA 13 needs driver 580.
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| awk 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 ? 13 : 12) }')
@@ -15,7 +16,7 @@ SOURCES := pyproject.toml Cargo.toml build.rs $(shell find src kernels python -t
 INSTALLED := $(VENV)/installed-$(subst =,,$(JAX))-$(CUDA)
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-gpu lint bench docs dist
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/coba.py
@@ -31,12 +32,22 @@ lint: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet ruff mypy
 	cargo fmt --all --check
 	cargo clippy --quiet --workspace --all-targets -- -D warnings
+	cargo clippy --quiet --all-targets --features portable -- -D warnings
 	$(BIN)/ruff format --check . .ci
 	$(BIN)/ruff check . .ci
 	$(BIN)/mypy
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks
+
+docs: $(INSTALLED)
+	$(BIN)/python -m docs.make_reference
+
+# The wheel is built from the sdist. Zig links it against an old glibc, with no container.
+dist:
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "maturin[zig]>=1.9.4,<2" "ziglang<0.16" jaxlib
+	PATH="$(BIN):$$PATH" maturin build --release --sdist --zig --compatibility manylinux_2_28 --out $(DIST)
 
 $(INSTALLED): $(SOURCES)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-//! Compiles the C++ shim against the FFI header that jaxlib ships.
+//! Compiles the C++ shim against the FFI header that jaxlib ships, and chooses the CPU code.
 
 use std::{env, path::PathBuf, process::Command};
 
@@ -24,6 +24,12 @@ fn main() {
         .flag(include)
         .std("c++17")
         .compile("xla_shim");
+
+    println!("cargo:rustc-check-cfg=cfg(x86_features)");
+    let is_x86 = env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|arch| arch == "x86_64");
+    if is_x86 && env::var_os("CARGO_FEATURE_PORTABLE").is_none() {
+        println!("cargo:rustc-cfg=x86_features");
+    }
 
     println!("cargo:rerun-if-env-changed=PYO3_PYTHON");
     for file in ["shim.rs", "shim.cc", "shim.h"] {

@@ -37,7 +37,7 @@ pub trait Task {
 }
 
 pub fn with_lanes(task: impl Task, is_portable: bool) {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(x86_features)]
     if !is_portable && super::avx2::is_available() {
         // SAFETY: the processor has just been found to have the features.
         return unsafe { super::avx2::run(task) };

@@ -1,6 +1,6 @@
 //! Processor-level helpers for the CPU kernels, each with a portable path.
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(x86_features)]
 mod avx2;
 mod compress;
 mod lanes;
@@ -17,13 +17,13 @@ use crate::dtype::Element;
 /// Starts loading the cache line of `value`.
 #[inline]
 pub fn prefetch<T>(value: &T) {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(x86_features)]
     // SAFETY: every x86-64 processor has SSE, and a prefetch has no visible effect.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(not(x86_features))]
     let _ = value;
 }
 
@@ -31,7 +31,7 @@ pub fn prefetch<T>(value: &T) {
 /// the closure and what it calls in its loops must be `#[inline(always)]`.
 #[inline]
 pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(x86_features)]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
         #[target_feature(enable = "avx2,f16c")]
         fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
@@ -46,7 +46,7 @@ pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
 /// The same with AVX-512 where the processor has it, for long runs of arithmetic on cached data.
 #[inline]
 pub fn vectorized_widely<R>(work: impl FnOnce() -> R) -> R {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(x86_features)]
     if is_x86_feature_detected!("avx512vl") && is_x86_feature_detected!("avx512bw") {
         #[target_feature(enable = "avx512vl,avx512bw")]
         fn with_avx512<R>(work: impl FnOnce() -> R) -> R {

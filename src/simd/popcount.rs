@@ -21,11 +21,11 @@ pub struct Popcount(Kind);
 #[derive(Clone, Copy)]
 enum Kind {
     Portable,
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(x86_features)]
     Avx2,
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(x86_features)]
     Avx512Bytes,
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(x86_features)]
     Avx512,
 }
 
@@ -34,11 +34,11 @@ impl Popcount {
     pub fn available() -> impl Iterator<Item = Self> {
         let kinds = [
             (Kind::Portable, true),
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(x86_features)]
             (Kind::Avx2, is_x86_feature_detected!("avx2")),
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(x86_features)]
             (Kind::Avx512Bytes, is_x86_feature_detected!("avx512bw")),
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(x86_features)]
             (Kind::Avx512, is_x86_feature_detected!("avx512vpopcntdq")),
         ];
         kinds.into_iter().filter_map(|(kind, is_present)| is_present.then_some(Self(kind)))
@@ -50,16 +50,16 @@ impl Popcount {
         debug_assert!(b[0].len() <= MOST_LINES);
         let fields = match self.0 {
             Kind::Portable => return a.map(|a| b.map(|b| portable(a, b))),
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(x86_features)]
             // SAFETY: `available` has found the feature.
             Kind::Avx2 => unsafe { x86::avx2(a, b) },
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(x86_features)]
             // SAFETY: `available` has found a feature that includes AVX2.
             Kind::Avx512Bytes if b[0].len() < 4 => unsafe { x86::avx2(a, b) },
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(x86_features)]
             // SAFETY: `available` has found the feature.
             Kind::Avx512Bytes => unsafe { x86::avx512_bytes(a, b) },
-            #[cfg(target_arch = "x86_64")]
+            #[cfg(x86_features)]
             // SAFETY: `available` has found the feature.
             Kind::Avx512 => unsafe { x86::avx512(a, b) },
         };
@@ -73,7 +73,7 @@ fn portable(a: &[Line], b: &[Line]) -> u16 {
 }
 
 /// Each gives a row's four counts as the 16-bit fields of a word, which are then added up together.
-#[cfg(target_arch = "x86_64")]
+#[cfg(x86_features)]
 mod x86 {
     use std::arch::x86_64::*;
     use std::mem::transmute;

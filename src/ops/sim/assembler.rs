@@ -10,9 +10,9 @@ pub enum Vectors {
 impl Vectors {
     /// Those that this processor has, the widest first.
     pub fn available() -> Vec<Self> {
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(x86_features)]
         let has = [is_x86_feature_detected!("avx512f"), is_x86_feature_detected!("avx")];
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(not(x86_features))]
         let has = [false; 2];
         let kinds = [Self::Avx512, Self::Avx].into_iter().zip(has);
         kinds.filter_map(|(kind, has)| has.then_some(kind)).collect()

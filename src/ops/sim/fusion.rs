@@ -51,9 +51,9 @@ impl Loops {
         arrays: *const *mut T,
         registers: *mut T,
     ) -> Option<usize> {
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(x86_features)]
         type Function<T> = unsafe extern "sysv64" fn(*const *mut T, *mut T);
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(not(x86_features))]
         type Function<T> = unsafe extern "C" fn(*const *mut T, *mut T);
         let (start, next) = self.starts[pass]?;
         // SAFETY: a function starts there, which takes these arguments, changes only registers that
