@@ -26,6 +26,8 @@ def as_array(name: str, value: Any) -> AnyArray:
     if not (array.dtype == bool or is_integer(array) or is_float(array)):
         got = type(value).__name__ if array.dtype == object else f"dtype {array.dtype}"
         raise TypeError(f"{name} must be an array of bools, integers or floats, got {got}")
+    if array.dtype.kind == "V" and is_integer(array):  # Kernels take none of less than a byte.
+        return array.astype(np.int8)
     if isinstance(array, np.ndarray) and not array.dtype.isnative:
         return array.astype(array.dtype.newbyteorder("="))
     return array

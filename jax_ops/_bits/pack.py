@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import AnyArray, as_array, as_size, is_integer, to_jax
+from jax_ops._arrays import AnyArray, as_array, as_size, to_jax
 from jax_ops._bridge import call, unfused
 from jax_ops._primitive import Op
 from jax_ops._rules import aval_like
@@ -28,8 +28,7 @@ def pack_bits(x: ArrayLike) -> jax.Array:
     x = as_array("x", x)
     if x.ndim == 0:
         raise ValueError("x must have an axis to pack, got shape ()")
-    # JAX might narrow a NumPy array, and the kernels take no integers of less than a byte.
-    if isinstance(x, np.ndarray) or (is_integer(x) and jnp.iinfo(x.dtype).bits < 8):
+    if isinstance(x, np.ndarray):  # JAX might narrow it.
         with np.errstate(invalid="ignore"):
             x = x > 0
     return _pack(jnp.asarray(x))

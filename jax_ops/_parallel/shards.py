@@ -75,11 +75,13 @@ def spread(
     shard: Callable[[int], np.ndarray], shape: tuple[int, ...], mesh: Mesh, axis: str
 ) -> jax.Array:
     """Joins along their last axis the arrays of this shape that `shard` gives for each place."""
+
+    def at_index(index: Any) -> np.ndarray:
+        return shard((index[-1].start or 0) // shape[-1])
+
     sharding = NamedSharding(mesh, P(*[None] * (len(shape) - 1), axis))
     whole = (*shape[:-1], shape[-1] * mesh.shape[axis])
-    return jax.make_array_from_callback(
-        whole, sharding, lambda at: shard((at[-1].start or 0) // shape[-1])
-    )
+    return jax.make_array_from_callback(whole, sharding, at_index)
 
 
 def fetched(values: Any) -> np.ndarray:

@@ -195,3 +195,9 @@ test_errors = raises_each(
         },
     }
 )
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4])
+def test_delays_of_less_than_a_byte(dtype):
+    W, delays = jo.CSR.fromdense([[2.0, 3.0]]), jnp.array([1, 0], dtype)
+    assert_equal(jo.deliver_delayed(np.zeros((2, 2)), 0, [True], W, delays), [[0, 3], [2, 0]])
