@@ -56,8 +56,8 @@ def simulate(
             gi = jo.accumulate(state.gi, spikes[excitatory_count:], inhibitory)
             return (state._replace(ge=ge, gi=gi), carry[1] + own), own if records else None
 
-        (_, counts), raster = lax.scan(step, (state, jnp.zeros_like(state.v, int)), length=steps)
-        return counts, raster
+        result: tuple = lax.scan(step, (state, jnp.zeros_like(state.v, int)), length=steps)
+        return result[0][1], result[1]
 
     return jax.shard_map(
         on_device,

@@ -1,57 +1,86 @@
 """The examples in docstrings and in the manual run."""
 
 import doctest
-import importlib
-import pkgutil
+import re
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
 import jax_ops as jo
+from docs import make_reference
 from tests.support import assert_equal
 
-
-def test_docstring_examples():
-    names = [module.name for module in pkgutil.walk_packages(jo.__path__, "jax_ops.")]
-    modules = [jo, *map(importlib.import_module, names)]
-    results = [doctest.testmod(module, extraglobs={"jax": jax, "jnp": jnp}) for module in modules]
-    assert sum(result.attempted for result in results) > 0
-    assert sum(result.failed for result in results) == 0
+ROOT = Path(__file__).parent.parent
 
 
-def run_first_example(page, **names):
-    text = (Path(__file__).parent.parent / page).read_text()
-    exec(text.split("```python")[1].split("```")[0], names)
+def test_the_reference_is_what_the_docstrings_say():
+    assert make_reference.PAGE.read_text() == make_reference.reference(), "run `make docs`"
+
+
+def test_the_examples_of_the_reference(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"jax": jax, "jnp": jnp}
+    for module in make_reference.MODULES:
+        names |= make_reference.public(module)
+    text = make_reference.reference().replace("```", "")
+    test = doctest.DocTestParser().get_doctest(text, names, "api.md", None, 0)
+    failed, attempted = doctest.DocTestRunner().run(test)
+    in_source = sum(path.read_text().count(">>> ") for path in ROOT.glob("jax_ops/**/*.py"))
+    assert (failed, attempted) == (0, in_source)
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page.name, name, anchor)
+
+
+def run_examples(page, count=1, **names):
+    for block in (ROOT / page).read_text().split("```python")[1 : 1 + count]:
+        exec(block.split("```")[0], names)
     return names
 
 
 def test_readme_example():
-    names = run_first_example("README.md")
+    names = run_examples("README.md")
     assert_equal(names["spikes"] @ names["W"], [0, 2.5, 1])
 
 
 def test_synapses_example():
     key, other_key = jax.random.split(jax.random.key(0))
     given = {"jax": jax, "jnp": jnp, "jo": jo, "key": key, "other_key": other_key, "n": 200}
-    names = run_first_example("docs/synapses.md", **given)
+    names = run_examples("docs/synapses.md", **given)
     start = names["W"], names["ring"], jnp.linspace(0, 1, 200), jnp.zeros(200)
     (W, *_), spikes = jax.lax.scan(names["advance"], start, jnp.arange(100))
     assert spikes.any(axis=0).all() and (W.data != names["W"].data).any()
 
 
 def test_simulation_example():
-    assert 15 < run_first_example("docs/simulation.md")["counts"].mean() < 30
+    assert 15 < run_examples("docs/simulation.md")["counts"].mean() < 30
 
 
 def test_templates_example():
     traces = jnp.arange(2000, dtype="int16").reshape(1000, 2)
     given = {"jo": jo, "traces": traces, "times": [100, 200, 5], "units": [7, 7, 7]}
-    names = run_first_example("docs/templates.md", **given)
+    names = run_examples("docs/templates.md", **given)
     assert (names["templates"][7, 30, 0], names["noise"][7, 30, 0]) == (300, 100)
 
 
 def test_recordings_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    run_first_example("docs/recordings.md", jo=jo, voltages=jnp.full((1500, 3), 2.5))
+    run_examples("docs/recordings.md", jo=jo, voltages=jnp.full((1500, 3), 2.5))
     assert capsys.readouterr().out.split() == ["2.5", "2.5"]
+
+
+def test_distributed_examples():
+    W, spikes = jo.CSR.fromdense([[0.0, 2.0], [3.0, 0.0]]), jnp.ones((4, 2), bool)
+    given = {"jax": jax, "jnp": jnp, "jo": jo, "W": W, "spikes": spikes, "v": [1.5, 0.5]}
+    names = run_examples("docs/distributed.md", 3, **given, f=lambda s: s @ W, args=[spikes])
+    assert_equal(names["gradient"], [16, 24])
+    assert_equal(names["v"], [0, 2.5])

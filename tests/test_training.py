@@ -95,3 +95,16 @@ def test_inside_a_flax_nnx_module(problem):
     step(model, optimizer)
     assert_close(model.weights[...], expected)
     assert_close(nnx.merge(*nnx.split(model))(s), s @ W.with_data(expected).to_scipy_sparse())
+
+
+def test_inside_a_brainstate_model(monkeypatch, capsys):
+    # Like Flax, it may not import beside the newest jax.
+    pytest.importorskip("brainstate", exc_type=ImportError)
+    from examples import in_brainstate as example
+
+    W, currents = example.build()
+    dense = W.to_scipy_sparse().toarray()
+    rates = example.Network(example.Synapses(W)).rates(currents)
+    assert_close(rates, example.Network(lambda spikes: spikes @ dense).rates(currents))
+    first, last = map(float, re.findall(r"\d+\.\d+", run_example(example, monkeypatch, capsys)))
+    assert last < first / 10
