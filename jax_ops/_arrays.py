@@ -9,6 +9,8 @@ import numpy as np
 
 AnyArray = jax.Array | np.ndarray
 
+# Kernels index an axis with int32.
+MAX_AXIS = 2**31 - 1
 # From this size, compiling a reduction on the device is worth sparing a copy to the host.
 _REDUCE_IN_PLACE_FROM = 1 << 22
 
@@ -48,8 +50,11 @@ def is_float(array: AnyArray) -> bool:
 
 def sum_dtype(dtype: np.dtype) -> np.dtype:
     """The type that kernels add such values in: f64, f32 for other floats, and int32."""
-    if not jnp.issubdtype(dtype, jnp.floating):
-        return np.dtype(np.int32)
+    return real_dtype(dtype) if jnp.issubdtype(dtype, jnp.floating) else np.dtype(np.int32)
+
+
+def real_dtype(dtype: np.dtype) -> np.dtype:
+    """The float that such values are computed in: f64 for f64, and otherwise f32."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
@@ -94,6 +99,16 @@ def as_floats(name: str, value: Any) -> jax.Array:
     """Floats keep their dtype. Bools and integers become JAX's default float."""
     array = as_array(name, value)
     return to_jax(name, array, None if is_float(array) else float)
+
+
+def as_integers(name: str, value: Any, unit: str | None = None) -> AnyArray:
+    array = as_array(name, value)
+    if is_integer(array):
+        return array
+    if array.size:
+        in_unit = f" in {unit}," if unit else ""
+        raise TypeError(f"{name} must be integers,{in_unit} got dtype {array.dtype}")
+    return np.zeros(array.shape, np.int32)  # NumPy reads `[]` as floats.
 
 
 def as_size(name: str, value: Any, low: int, high: int) -> int:

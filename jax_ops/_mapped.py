@@ -33,18 +33,18 @@ def run(*operands: jax.Array, inner: "Bound", axes: Axes) -> list[jax.Array]:
     return inner.join(operands, axes) or lax.map(one, mapped)
 
 
-def _of_one(avals: Sequence[Any], axes: Axes) -> list[Any]:
+def of_one(avals: Sequence[Any], axes: Axes) -> list[Any]:
     pairs = zip(avals, axes, strict=True)
     return [x if axis is None else aval_like(x, x.shape[1:], x.dtype) for x, axis in pairs]
 
 
 def abstract(*avals: Any, inner: "Bound", axes: Axes) -> list[Any]:
     size = avals[axes.index(0)].shape[0]
-    return [aval_like(x, (size, *x.shape), x.dtype) for x in inner.abstract(_of_one(avals, axes))]
+    return [aval_like(x, (size, *x.shape), x.dtype) for x in inner.abstract(of_one(avals, axes))]
 
 
 def split(*avals: Any, inner: "Bound", axes: Axes) -> Batch:
-    own = inner.split(_of_one(avals, axes))
+    own = inner.split(of_one(avals, axes))
 
     def behind(places: Places, axis: int | None = 0) -> Places:
         return (axis, *(None if i is None else i + (axis == 0) for i in places))
@@ -62,7 +62,7 @@ def jvp(operands: Any, tangents: Any, results: Any, inner: "Bound", axes: Axes) 
 
 def transpose(cotangents: Any, *operands: Any, inner: "Bound", axes: Axes) -> list[Any]:
     avals = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in operands]
-    unknown = [ad.UndefinedPrimal(aval) for aval in _of_one(avals, axes)]
+    unknown = [ad.UndefinedPrimal(aval) for aval in of_one(avals, axes)]
 
     def one(cotangents: list[jax.Array], known: Sequence[Any]) -> list[Any]:
         given = [unknown[i] if x is None else x for i, x in enumerate(known)]

@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jax_ops import _mapped, _sharding
-from jax_ops._rules import Axes, Rule, mapped_first, vary_together
+from jax_ops._rules import Axes, Rule, mapped_first, stacked, vary_together
 from jax_ops._sharding import Batch
 
 _NATIVE_PLATFORMS = "cpu", "cuda"
@@ -37,7 +38,8 @@ class Op:
         transpose: `(cotangent, *operands)` to a cotangent or None for each operand. The cotangent
             is never a symbolic zero. Only an op that `jvp` rules apply to tangents needs it.
         batch: `(operands, axes)` to the result and its mapped axis, or to None where the kernel
-            cannot batch those operands, and is to be run in a loop.
+            cannot batch those operands, and is to be run in a loop. By default, the mapped axis
+            joins those of `split`.
         join: In place of `batch`, a rule that merges the mapped axis into another one. On a mesh,
             it waits until the operands are one device's share. It gets and gives that axis first.
         split: `(*avals)` to the `Batch` of axes that may stay sharded.
@@ -161,8 +163,22 @@ class Bound:
         return list(self._apply(self.op.transpose, self.op.unlisted(cotangents), *operands))
 
     def batch(self, operands: Sequence[jax.Array], axes: Axes) -> tuple[list[Any], int] | None:
-        batched = self._apply(self.op.batch, operands, axes)
-        return batched and (self.op.listed(batched[0]), batched[1])
+        if self.op.batch:
+            batched = self._apply(self.op.batch, operands, axes)
+            return batched and (self.op.listed(batched[0]), batched[1])
+        given = mapped_first(operands, axes)
+        split = self.split(_mapped.of_one([*map(jax.typeof, given)], axes))
+        if split.starts is None:
+            return None
+        starts, start_in_results = split.starts
+        own = {i: start for i, start in enumerate(starts) if start is not None}
+        if any(axis is not None and i not in own for i, axis in enumerate(axes)):
+            return None
+        for i, x in zip(
+            own, stacked([operands[i] for i in own], [axes[i] for i in own]), strict=True
+        ):
+            given[i] = jnp.moveaxis(x, 0, own[i])
+        return self(*given), start_in_results
 
     def join(self, operands: Sequence[jax.Array], axes: Axes) -> list[jax.Array] | None:
         joined = self._apply(self.op.join, operands, axes)

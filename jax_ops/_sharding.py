@@ -42,6 +42,8 @@ class Batch:
     results: tuple[Places, ...]
     # From a sum over devices, one device's results, and its operands, to the results of all.
     combine: Function = _added
+    # Where the axes start in each operand and in the results, if another can be put before them.
+    starts: tuple[tuple[int | None, ...], int] | None = None
 
     @classmethod
     def of(
@@ -56,7 +58,8 @@ class Batch:
         def places(starts: Sequence[int | None]) -> tuple[Places, ...]:
             return tuple((None,) * rank if i is None else (*range(i, i + rank),) for i in starts)
 
-        return cls(places(operands), places(results), combine)
+        starts = None if results[0] is None else (tuple(operands), results[0])
+        return cls(places(operands), places(results), combine, starts)
 
     @property
     def rank(self) -> int:

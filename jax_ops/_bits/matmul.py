@@ -111,13 +111,6 @@ def reference(a: jax.Array, b: jax.Array, *, k: int, mode: str, tier: int = 0) -
     return ones(a & b) if mode == "and" else ones(a & b) - ones(a & ~b)
 
 
-def _batch(operands: Sequence[jax.Array], axes: Axes, **params: Any) -> tuple[Any, int] | None:
-    (a, b), (axis, other) = operands, axes
-    if axis is None or other is not None:
-        return None
-    return _matmul(jnp.moveaxis(a, axis, 1), b, **params), 1
-
-
 def _join(operands: Sequence[jax.Array], axes: Axes, **params: Any) -> jax.Array:
     """A mapped `b` becomes more of its rows, or with `a` a deeper stack."""
     a, b = operands
@@ -133,7 +126,6 @@ _matmul = Op(
     abstract=_abstract,
     native=_native,
     reference=reference,
-    batch=_batch,
     join=_join,
     split=lambda a, b, **_: Batch.of(a.ndim - 2, [1], [1]),
 )

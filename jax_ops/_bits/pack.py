@@ -1,6 +1,5 @@
 """From values to bits and back. Every packed array of the library has this layout."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -81,14 +80,10 @@ def _along_last_axis(name: str, abstract: Any, reference: Any) -> Op:
     def native(platform: str, x: jax.Array, **params: int) -> jax.Array:
         return call(name, unfused(platform, x), abstract(jax.typeof(x), **params))
 
-    def batch(operands: Sequence[jax.Array], axes: Sequence[int], **params: int) -> Any:
-        return op(jnp.moveaxis(operands[0], axes[0], 0), **params), 0
-
     def split(x: Any, **_: int) -> Batch:
         return Batch.of(x.ndim - 1, [0])
 
-    op = Op(name, abstract=abstract, native=native, reference=reference, batch=batch, split=split)
-    return op
+    return Op(name, abstract=abstract, native=native, reference=reference, split=split)
 
 
 _pack = _along_last_axis(

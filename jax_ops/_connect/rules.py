@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import as_array, as_flag, as_key, as_size, check_range, is_traced
+from jax_ops._arrays import MAX_AXIS, as_array, as_flag, as_key, as_size, check_range, is_traced
 from jax_ops._connect.blocks import transposed
 from jax_ops._connect.rows import fill_rows, keys_of, offsets_of
 from jax_ops._sparse.matrix import CSR
-from jax_ops._sparse.structure import MAX_AXIS, Shape, as_shape, offset_dtype
+from jax_ops._sparse.structure import Shape, as_shape, offset_dtype
 
 MAX_ENTRIES = 2**35
 MAX_SIDE = math.isqrt(MAX_AXIS)

@@ -1,6 +1,5 @@
 """The primitive from a spike train to counts. `width` is None for a plain train."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -43,13 +42,6 @@ def reference(train: jax.Array, *, coding: Coding, width: int | None) -> jax.Arr
     return lax.scan(append, -first if coding.is_twos_complement else first, train[1:])[0]
 
 
-def _batch(
-    operands: Sequence[jax.Array], axes: Sequence[int], *, coding: Coding, width: int | None
-) -> tuple[Any, int]:
-    train = jnp.moveaxis(operands[0], axes[0], coding.axes_before_counts(width is not None))
-    return decode(train, coding=coding, width=width), 0
-
-
 def _split(train: Any, *, coding: Coding, width: int | None) -> Batch:
     first = coding.axes_before_counts(packed := width is not None)
     return Batch.of(train.ndim - first - packed, [first])
@@ -60,6 +52,5 @@ decode = Op(
     abstract=_abstract,
     native=_native,
     reference=reference,
-    batch=_batch,
     split=_split,
 )

@@ -1,6 +1,5 @@
 """Delta modulation. The primitive takes `x` as `[steps, *channels]`, and a threshold for each."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ from jax.typing import ArrayLike
 from jax_ops._arrays import as_array, as_floats, check_positive, check_range, sum_dtype, to_jax
 from jax_ops._bridge import call
 from jax_ops._primitive import Op
-from jax_ops._rules import Axes, stacked
 from jax_ops._sharding import Batch
 
 
@@ -64,16 +62,10 @@ def reference(x: jax.Array, thresholds: jax.Array) -> jax.Array:
     return lax.scan(follow, x[0], x)[1] if len(x) else x.astype(np.int8)
 
 
-def _batch(operands: Sequence[jax.Array], axes: Axes) -> tuple[jax.Array, int]:
-    x, thresholds = stacked(operands, axes)
-    return delta(jnp.moveaxis(x, 0, 1), thresholds), 1
-
-
 delta = Op(
     "delta_code",
     abstract=_abstract,
     native=_native,
     reference=reference,
-    batch=_batch,
     split=lambda x, thresholds: Batch.of(thresholds.ndim, [1, 0], [1]),
 )

@@ -1,6 +1,5 @@
 """The primitive from counts to a spike train."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -42,11 +41,6 @@ def reference(counts: jax.Array, *, coding: Coding, steps: int, packed: bool) ->
     return pack_reference(jnp.stack([train, -train], axis=1) if coding.is_signed else train)
 
 
-def _batch(operands: Sequence[jax.Array], axes: Sequence[int], **params: Any) -> tuple[Any, int]:
-    train = encode(jnp.moveaxis(operands[0], axes[0], 0), **params)
-    return train, params["coding"].axes_before_counts(params["packed"])
-
-
 def _split(counts: Any, *, coding: Coding, steps: int, packed: bool) -> Batch:
     return Batch.of(counts.ndim - packed, [0], [coding.axes_before_counts(packed)])
 
@@ -56,6 +50,5 @@ encode = Op(
     abstract=_abstract,
     native=_native,
     reference=reference,
-    batch=_batch,
     split=_split,
 )

@@ -16,7 +16,7 @@ import numpy as np
 from jax_ops._arrays import is_float
 from jax_ops._bridge import call
 from jax_ops._primitive import Op
-from jax_ops._rules import Axes, aval_like
+from jax_ops._rules import aval_like
 from jax_ops._sharding import Batch
 
 
@@ -94,20 +94,12 @@ def _jvp(
     return [d_counts.astype(dtype), d_thresholds]
 
 
-def _batch(operands: Sequence[jax.Array], axes: Axes, **params: Any) -> tuple[Any, int] | None:
-    (x, k), (axis, k_axis) = operands, axes
-    if axis is None or k_axis is not None:
-        return None
-    return round_groups(jnp.moveaxis(x, axis, 0), k, **params), 0
-
-
 round_groups = Op(
     "round_groups",
     abstract=_abstract,
     native=_native,
     reference=reference,
     jvp=_jvp,
-    batch=_batch,
     split=lambda x, k, **_: Batch.of(x.ndim - 1, [0], [0, 0]),
     multiple_results=True,
 )

@@ -14,12 +14,11 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import as_array, as_flag, as_size, check_range, is_float, is_traced
+from jax_ops._arrays import MAX_AXIS, as_array, as_flag, as_size, check_range, is_float, is_traced
 from jax_ops._bits.pack import WORD, pack_bits, unpack_bits
 from jax_ops._parallel import shards
 from jax_ops._parallel.matrix import ShardedCSR
 from jax_ops._sparse.packed import PackedSpikes
-from jax_ops._sparse.structure import MAX_AXIS
 
 # Keeps neurons without synapses from piling up on one device, to whose width all are padded.
 _SYNAPSES_PER_NEURON = 8

@@ -5,8 +5,7 @@ Scales have the type that is summed in, which is f64 exactly when the input is.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,7 +20,7 @@ from jax_ops._encode import round
 from jax_ops._encode.counts import LEAST_THRESHOLD
 from jax_ops._primitive import Op
 from jax_ops._quant import panels
-from jax_ops._rules import Axes, total
+from jax_ops._rules import total
 from jax_ops._sharding import Batch
 from jax_ops._surrogate import with_slope
 
@@ -43,14 +42,6 @@ def _call(operands: list[jax.Array], dtype: np.dtype, **attributes: int) -> jax.
     marks = jax.ShapeDtypeStruct((-(-a.shape[-1] // _SECTION), -(-rows // 4) * 4), np.int8)
     results = [_abstract(jax.typeof(a), values, dtype), thresholds, counts, marks]
     return call("int8_linear", operands, results, **attributes)[0]
-
-
-def _batch_inputs(op: Callable[..., jax.Array], operands: Sequence[jax.Array], axes: Axes) -> Any:
-    """Mapped inputs become one more leading axis of the same product."""
-    axis, *others = axes
-    if axis is None or any(other is not None for other in others):
-        return None
-    return op(jnp.moveaxis(operands[0], axis, 0), *operands[1:]), 0
 
 
 def _split(a: Any, *_: Any, **params: Any) -> Batch:
@@ -98,9 +89,6 @@ product: Op = Op(
     reference=product_reference,
     jvp=_product_jvp,
     transpose=_product_transpose,
-    batch=lambda operands, axes, **params: _batch_inputs(
-        partial(product, **params), operands, axes
-    ),
     split=_split,
 )
 
@@ -152,6 +140,5 @@ layer: Op = Op(
     native=_layer_native,
     reference=layer_reference,
     jvp=_layer_jvp,
-    batch=lambda operands, axes, **params: _batch_inputs(partial(layer, **params), operands, axes),
     split=_split,
 )

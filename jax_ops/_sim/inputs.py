@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry_2x32
 
-from jax_ops._arrays import as_array, as_size, check_range, is_integer, to_jax
+from jax_ops._arrays import MAX_AXIS, as_array, as_size, check_range, is_integer, to_jax
 from jax_ops._sim.node import (
     Node,
     Parameter,
@@ -20,7 +20,6 @@ from jax_ops._sim.node import (
     static,
 )
 from jax_ops._sim.population import as_group
-from jax_ops._sparse.structure import MAX_AXIS
 
 # Beyond this, the chance of no event is too small for a float32.
 MAX_EVENTS_PER_STEP = 64

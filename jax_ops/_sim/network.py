@@ -10,7 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._arrays import as_array, as_flag, as_key, as_size, check_range, is_integer, is_traced
+from jax_ops._arrays import (
+    MAX_AXIS,
+    as_array,
+    as_flag,
+    as_key,
+    as_size,
+    check_range,
+    is_integer,
+    is_traced,
+)
 from jax_ops._sim import chunks, engine, stepping
 from jax_ops._sim.clock import as_time
 from jax_ops._sim.dynamics import dynamics_of, trace_names
@@ -26,7 +35,6 @@ from jax_ops._sim.projection import (
     slots_for,
 )
 from jax_ops._sim.state import Layout, State, check_state, layout_of_state
-from jax_ops._sparse.structure import MAX_AXIS
 
 MAX_PARTS = 4096
 MAX_RECORDED_BYTES = 2**34

@@ -7,12 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._arrays import as_array, as_interval, check_range, extremes, is_concrete, is_integer
+from jax_ops._arrays import (
+    MAX_AXIS,
+    as_array,
+    as_interval,
+    check_range,
+    extremes,
+    is_concrete,
+    is_integer,
+)
 from jax_ops._sim.node import Model, Node, Parameter, check_finite, check_kind, static
 from jax_ops._sim.population import as_group
 from jax_ops._sparse import convert
 from jax_ops._sparse.matrix import CSR
-from jax_ops._sparse.structure import MAX_AXIS
 
 MAX_DELAY_STEPS = 2**15 - 1
 

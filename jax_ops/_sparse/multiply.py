@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import AnyArray, as_array, is_float, sum_dtype, to_jax
+from jax_ops._arrays import MAX_AXIS, AnyArray, as_array, is_float, sum_dtype, to_jax
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.packed import PackedSpikes, words_of
 from jax_ops._sparse.product import product
-from jax_ops._sparse.structure import MAX_AXIS, Shape
+from jax_ops._sparse.structure import Shape
 from jax_ops._surrogate import with_slope
 
 

@@ -6,10 +6,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import AnyArray, as_size, to_jax
+from jax_ops._arrays import MAX_AXIS, AnyArray, as_size, to_jax
 from jax_ops._bits.pack import as_words, unpack_reference
 from jax_ops._bridge import unfused
-from jax_ops._sparse.structure import MAX_AXIS
 
 
 class PackedSpikes:

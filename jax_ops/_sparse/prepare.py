@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ops._arrays import is_concrete
+from jax_ops._arrays import MAX_AXIS, is_concrete
 from jax_ops._sparse.index import Index
-from jax_ops._sparse.structure import MAX_AXIS, Arrays, Shape, checked, coordinates
+from jax_ops._sparse.structure import Arrays, Shape, checked, coordinates
 
 # A tile of the kernel is a whole number of pieces, and must fit shared memory.
 _PIECE_WIDTHS = 1024, 2048, 4096, 8192

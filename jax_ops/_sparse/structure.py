@@ -8,20 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._arrays import (
+    MAX_AXIS,
     AnyArray,
     as_array,
+    as_integers,
     check_range,
     concrete,
     is_float,
-    is_integer,
     is_traced,
     to_jax,
 )
 
 Shape = tuple[int, int]
 Arrays = tuple[jax.Array, jax.Array, jax.Array]
-
-MAX_AXIS = 2**31 - 1
 
 
 def as_shape(shape: Any) -> Shape:
@@ -34,20 +33,16 @@ def as_shape(shape: Any) -> Shape:
     return rows, columns
 
 
-def as_integers(name: str, value: Any) -> AnyArray:
-    array = as_array(name, value)
+def _as_list(name: str, value: Any) -> AnyArray:
+    array = as_integers(name, value)
     if array.ndim != 1:
         raise ValueError(f"{name} must have one axis, got shape {array.shape}")
-    if array.size == 0 and not is_integer(array):  # NumPy reads `[]` as floats.
-        return np.zeros(0, np.int32)
-    if not is_integer(array):
-        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
     return array
 
 
 def as_indices(name: str, value: Any, size: int) -> AnyArray:
     """As int32. A concrete index outside `[0, size)` raises; a traced one stays outside."""
-    array = as_integers(name, value)
+    array = _as_list(name, value)
     check_range(name, array, 0, size - 1, f"must be at least 0 and below {size}")
     if is_traced(array) and not np.can_cast(array.dtype, np.int32):
         array = jnp.where((array >= 0) & (array <= MAX_AXIS), array.astype(np.int32), -1)
@@ -89,7 +84,7 @@ def weights_to_jax(data: AnyArray) -> jax.Array:
 
 def checked(data: Any, indices: Any, indptr: Any, shape: Shape) -> Arrays:
     """The arrays of a row-compressed matrix, in the kernels' types. Checks concrete values."""
-    indices, indptr = as_integers("indices", indices), as_integers("indptr", indptr)
+    indices, indptr = _as_list("indices", indices), _as_list("indptr", indptr)
     entries = indices.shape[0]
     offsets = np.int64 if indptr.dtype.itemsize == 8 else np.int32
     offsets = np.promote_types(offsets, offset_dtype(entries)).type

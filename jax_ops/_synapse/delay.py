@@ -13,7 +13,7 @@ import numpy as np
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import as_array, check_range, is_integer, sum_dtype, to_jax
+from jax_ops._arrays import as_integers, check_range, sum_dtype, to_jax
 from jax_ops._bridge import call_in_place, unfused
 from jax_ops._primitive import Op
 from jax_ops._rules import Axes, stacked
@@ -58,16 +58,13 @@ def deliver_delayed(
 
 
 def _as_delays(value: Any, entries: int, slots: int) -> jax.Array:
-    delays = as_array("delays", value)
-    if not is_integer(delays) and delays.size:  # NumPy reads `[]` as floats.
-        raise TypeError(f"delays must be integers, in steps, got dtype {delays.dtype}")
+    delays = as_integers("delays", value, "steps")
     if delays.shape not in ((), (1,), (entries,)):
         raise ValueError(f"delays must have shape ({entries},), () or (1,), got {delays.shape}")
     rule = f"must be from 0 to {slots - 1} for a ring of {slots} slots"
     check_range("delays", delays, 0, slots - 1, rule)
-    if isinstance(delays, np.ndarray):
-        return to_jax("delays", delays, np.min_scalar_type(slots - 1))
-    return to_jax("delays", delays, None if is_integer(delays) else np.int32)
+    narrowest = np.min_scalar_type(slots - 1) if isinstance(delays, np.ndarray) else None
+    return to_jax("delays", delays, narrowest)
 
 
 @partial(jax.jit, static_argnames=["dtype"], inline=True)

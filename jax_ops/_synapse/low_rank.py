@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from jax_ops._arrays import as_floats, sum_dtype
 from jax_ops._bridge import call_in_place
 from jax_ops._primitive import Op
-from jax_ops._rules import Axes, stacked, total
+from jax_ops._rules import total
 from jax_ops._sharding import Batch
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.matrix import CSC, CSR
@@ -241,18 +241,11 @@ def _jvp(
     return total([d_sums, through_spikes, term(spikes, d_near, far), term(spikes, near, d_far)])
 
 
-def _batch(operands: Sequence[jax.Array], axes: Axes, **params: Any) -> tuple[Any, int] | None:
-    if any(axis is not None for axis in axes[2:]):
-        return None
-    return _product(*stacked(operands[:2], axes[:2]), *operands[2:], **params), 0
-
-
 _product = Op(
     "low_rank_product",
     abstract=lambda spikes, sums, *_, **params: sums,
     native=_native,
     reference=_reference,
     jvp=_jvp,
-    batch=_batch,
     split=lambda spikes, *_, **params: Batch.of(spikes.ndim - 1, [0, 0]),
 )

@@ -11,10 +11,18 @@ import numpy as np
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import as_array, as_floats, as_interval, as_key, as_size, sum_dtype, to_jax
+from jax_ops._arrays import (
+    MAX_AXIS,
+    as_array,
+    as_floats,
+    as_interval,
+    as_key,
+    as_size,
+    sum_dtype,
+    to_jax,
+)
 from jax_ops._bridge import call_in_place
 from jax_ops._primitive import Op
-from jax_ops._rules import Axes, stacked
 from jax_ops._sharding import Batch
 from jax_ops._sparse import product
 from jax_ops._sparse.index import Structure
@@ -22,7 +30,7 @@ from jax_ops._sparse.matrix import CSR
 from jax_ops._sparse.multiply import Matrix
 from jax_ops._sparse.packed import kernel_spikes
 from jax_ops._sparse.plan import spare_sums
-from jax_ops._sparse.structure import MAX_AXIS, Shape, as_shape, offset_dtype
+from jax_ops._sparse.structure import Shape, as_shape, offset_dtype
 from jax_ops._synapse import draws
 
 
@@ -232,12 +240,6 @@ def _transpose(
     return [d_spikes, cotangent if ad.is_undefined_primal(sums) else None, d_weights, None]
 
 
-def _batch(operands: Sequence[jax.Array], axes: Axes, **params: Any) -> tuple[Any, int] | None:
-    if any(axis is not None for axis in axes[2:]):
-        return None
-    return _product(*stacked(operands[:2], axes[:2]), *operands[2:], **params), 0
-
-
 _product = Op(
     "procedural_product",
     abstract=lambda spikes, sums, *_, **params: sums,
@@ -245,6 +247,5 @@ _product = Op(
     reference=_reference,
     jvp=_jvp,
     transpose=_transpose,
-    batch=_batch,
     split=lambda spikes, *_, **params: Batch.of(spikes.ndim - 1, [0, 0]),
 )

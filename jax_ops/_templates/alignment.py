@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._arrays import real_dtype
 from jax_ops._sharding import explicit_sharding
-from jax_ops._templates.windows import real_of
 
 # The samples that a filter reads on each side. `TAPS` in src/ops/templates/mod.rs follows from it.
 REACH = 4
@@ -22,7 +22,7 @@ def peak_shifts(traces: jax.Array, times: jax.Array, channels: jax.Array) -> jax
         wrap_negative_indices=False,
         out_sharding=explicit_sharding(times),
     )
-    samples = samples.astype(real_of(traces.dtype))
+    samples = samples.astype(real_dtype(traces.dtype))
     early, middle, late = jnp.where(jnp.isfinite(samples).all(1, keepdims=True), samples, 0).T
     bend = (early - middle) + (late - middle)
     shifts = (early - late) / jnp.where(bend == 0, 1, 2 * bend)

@@ -10,12 +10,22 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import AnyArray, as_array, as_size, check_range, is_float, is_integer, to_jax
+from jax_ops._arrays import (
+    MAX_AXIS,
+    AnyArray,
+    as_array,
+    as_integers,
+    as_size,
+    check_range,
+    is_float,
+    real_dtype,
+    to_jax,
+)
 from jax_ops._rules import over_batch
 from jax_ops._sharding import explicit_sharding
 from jax_ops._templates import alignment
-from jax_ops._templates.moments import MAX_COUNT, Moments
-from jax_ops._templates.windows import of_rows, real_of, window_moments
+from jax_ops._templates.moments import Moments
+from jax_ops._templates.windows import of_rows, window_moments
 
 
 def segment_moments(snippets: ArrayLike, segment_ids: ArrayLike, num_segments: int) -> Moments:
@@ -32,7 +42,7 @@ def segment_moments(snippets: ArrayLike, segment_ids: ArrayLike, num_segments: i
     ([2, 1, 0], [2.0, 15.0], [1.0, 5.0])
     """
     snippets, ids = as_array("snippets", snippets), _as_list("segment_ids", segment_ids)
-    segments = as_size("num_segments", num_segments, 0, MAX_COUNT)
+    segments = as_size("num_segments", num_segments, 0, MAX_AXIS)
     if snippets.shape[: ids.ndim] != ids.shape:
         raise ValueError(
             f"snippets must have a shape that starts with segment_ids' {ids.shape}, "
@@ -74,11 +84,11 @@ def spike_templates(
         _as_list("times", times),
         _as_list("units", units),
     )
-    segments = as_size("num_units", num_units, 0, MAX_COUNT)
-    before, after = as_size("before", before, 0, MAX_COUNT), as_size("after", after, 0, MAX_COUNT)
-    if traces.ndim < 2 or max(traces.shape[-2:]) > MAX_COUNT:
+    segments = as_size("num_units", num_units, 0, MAX_AXIS)
+    before, after = as_size("before", before, 0, MAX_AXIS), as_size("after", after, 0, MAX_AXIS)
+    if traces.ndim < 2 or max(traces.shape[-2:]) > MAX_AXIS:
         raise ValueError(
-            f"traces must have shape (..., samples, channels), with at most {MAX_COUNT} of each, "
+            f"traces must have shape (..., samples, channels), with at most {MAX_AXIS} of each, "
             f"got {traces.shape}"
         )
     if times.shape != units.shape:
@@ -100,7 +110,7 @@ def spike_templates(
     _check_size(batch, segments, (before + after, width if channels is None else channels.shape[1]))
     return _of_traces(
         _as_samples("traces", traces),
-        _within(times, before + reach, min(samples - after - reach + 1, MAX_COUNT)),
+        _within(times, before + reach, min(samples - after - reach + 1, MAX_AXIS)),
         _within(units, 0, segments),
         channels,
         peaks,
@@ -120,19 +130,10 @@ def _as_samples(name: str, array: AnyArray) -> jax.Array:
     return to_jax(name, array, float)
 
 
-def _as_integers(name: str, value: Any) -> AnyArray:
-    array = as_array(name, value)
-    if array.size and not is_integer(array):
-        raise TypeError(f"{name} must be integers, got dtype {array.dtype}")
-    return array if array.size else np.zeros(array.shape, np.int32)
-
-
 def _as_list(name: str, value: Any) -> AnyArray:
-    array = _as_integers(name, value)
-    if array.ndim == 0 or array.shape[-1] > MAX_COUNT:
-        raise ValueError(
-            f"{name} must have shape (..., n) with n <= {MAX_COUNT}, got {array.shape}"
-        )
+    array = as_integers(name, value)
+    if array.ndim == 0 or array.shape[-1] > MAX_AXIS:
+        raise ValueError(f"{name} must have shape (..., n) with n <= {MAX_AXIS}, got {array.shape}")
     return array
 
 
@@ -149,7 +150,7 @@ def _within(array: AnyArray, low: int, high: int) -> jax.Array:
 def _padded(lists: Any) -> Any:
     if not (isinstance(lists, list | tuple) and all(np.ndim(row) == 1 for row in lists)):
         return lists
-    rows = [_as_integers("channels", row) for row in lists]
+    rows = [as_integers("channels", row) for row in lists]
     longest = max(map(len, rows), default=0)
     xp = np if all(isinstance(row, np.ndarray) for row in rows) else jnp
     padded = [xp.pad(row.astype(int), (0, longest - len(row)), constant_values=-1) for row in rows]
@@ -157,7 +158,7 @@ def _padded(lists: Any) -> Any:
 
 
 def _as_channels(name: str, value: Any, axes: int, units: int, width: int) -> jax.Array:
-    array = _as_integers(name, value)
+    array = as_integers(name, value)
     if array.ndim != axes or len(array) != units:
         kind = "a list of channels" if axes == 2 else "a channel"
         raise ValueError(
@@ -168,9 +169,9 @@ def _as_channels(name: str, value: Any, axes: int, units: int, width: int) -> ja
 
 
 def _check_size(batch: tuple[int, ...], segments: int, shape: tuple[int, ...]) -> None:
-    if math.prod(max(size, 1) for size in (*batch, segments, *shape)) > MAX_COUNT:
+    if math.prod(max(size, 1) for size in (*batch, segments, *shape)) > MAX_AXIS:
         raise ValueError(
-            f"the mean may have {MAX_COUNT} values, but its shape is {(*batch, segments, *shape)}"
+            f"the mean may have {MAX_AXIS} values, but its shape is {(*batch, segments, *shape)}"
         )
 
 
@@ -183,7 +184,9 @@ def _moments(
         mean, remainder, m2 = (x.reshape(segments, *shape) for x in values)
         return Moments(count, mean, m2, remainder)
     count = jnp.zeros(segments + 1, np.int32).at[ids].add(1)[:-1]
-    return Moments(count, *(jnp.zeros((segments, *shape), real_of(data.dtype)) for _ in range(3)))
+    return Moments(
+        count, *(jnp.zeros((segments, *shape), real_dtype(data.dtype)) for _ in range(3))
+    )
 
 
 @partial(jax.jit, static_argnums=2, inline=True)

@@ -8,9 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ops._arrays import as_array, as_size, is_float, is_integer, sum_dtype, to_jax
-
-MAX_COUNT = 2**31 - 1
+from jax_ops._arrays import MAX_AXIS, as_array, as_size, is_float, is_integer, sum_dtype, to_jax
 
 
 @jax.tree_util.register_dataclass
@@ -33,7 +31,7 @@ class Moments:
 
     def var(self, ddof: int = 0) -> jax.Array:
         """`m2 / (count - ddof)`. It is 0 for an empty segment, and NaN for 1 to `ddof` items."""
-        own, ddof = _checked("moments", self), as_size("ddof", ddof, 0, MAX_COUNT)
+        own, ddof = _checked("moments", self), as_size("ddof", ddof, 0, MAX_AXIS)
         count = per_value(own.count, own.mean)
         variance = own.m2 / jnp.maximum(count - ddof, 1).astype(own.m2.dtype)
         return jnp.where((count > ddof) | (count == 0), variance, np.nan)

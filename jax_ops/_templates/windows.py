@@ -16,18 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_ops._arrays import MAX_AXIS, real_dtype
 from jax_ops._bridge import call, unfused
 from jax_ops._primitive import Op
 from jax_ops._rules import Axes, aval_like, stacked
 from jax_ops._sharding import Batch
-from jax_ops._templates.moments import MAX_COUNT
 
 # On a GPU: the values that are summed side by side, and the windows that a thread takes.
 _PARALLEL_VALUES, _CHUNKS = 2**21, (32, 2**14)
-
-
-def real_of(dtype: np.dtype) -> np.dtype:
-    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
 def _segment_sum(values: jax.Array, ids: jax.Array, segments: int) -> jax.Array:
@@ -46,7 +42,7 @@ def _abstract(
     data: Any, ids: Any, _: Any, channels: Any, __: Any, *, segments: int, length: int
 ) -> list[Any]:
     features = length * (channels.shape[1] or data.shape[1])
-    values = aval_like(ids, (segments, features), real_of(data.dtype))
+    values = aval_like(ids, (segments, features), real_dtype(data.dtype))
     return [aval_like(ids, (segments,), np.int32), values, values, values]
 
 
@@ -80,7 +76,7 @@ def _native(platform: str, *operands: jax.Array, segments: int, length: int) -> 
 def _gathered(*operands: jax.Array, length: int) -> jax.Array:
     """The windows themselves, as `[windows, features]`. Dropped ones are zero."""
     data, ids, starts, channels, taps = operands
-    real, is_kept = real_of(data.dtype), (ids >= 0)[:, None]
+    real, is_kept = real_dtype(data.dtype), (ids >= 0)[:, None]
     if not len(starts):
         return jnp.where(is_kept, data.astype(real), 0)
     reach = taps.shape[1] // 2
@@ -142,7 +138,7 @@ def _joined_ids(ids: jax.Array, segments: int) -> jax.Array:
 def _can_join(operands: Sequence[jax.Array], axes: Axes, segments: int) -> bool:
     size = len(operands[axes.index(0)])
     lengths = [x.shape[axis == 0] for x, axis in zip(operands[:2], axes, strict=False)]
-    return 0 < size * max(segments, *lengths) <= MAX_COUNT
+    return 0 < size * max(segments, *lengths) <= MAX_AXIS
 
 
 def _rows(array: jax.Array) -> jax.Array:
@@ -200,7 +196,7 @@ window_moments = Op(
 def of_rows(data: jax.Array, ids: jax.Array) -> tuple[jax.Array, ...]:
     """The operands that make each row a window."""
     nothing = jnp.zeros((0, 0), np.int32)
-    return data, ids, nothing.ravel(), nothing, nothing.astype(real_of(data.dtype))
+    return data, ids, nothing.ravel(), nothing, nothing.astype(real_dtype(data.dtype))
 
 
 def _transpose_means(cotangent: jax.Array, _: Any, ids: jax.Array, *, segments: int) -> list[Any]:
