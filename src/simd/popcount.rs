@@ -1,6 +1,6 @@
 //! Counts the bits that rows have in common.
 
-use std::{array, iter};
+use std::iter;
 
 /// 512 bits of a row.
 #[derive(Clone, Copy)]
@@ -48,22 +48,24 @@ impl Popcount {
     #[inline]
     pub fn common<const R: usize>(self, a: [&[Line]; R], b: [&[Line]; 4]) -> [[u16; 4]; R] {
         debug_assert!(b[0].len() <= MOST_LINES);
-        let fields = match self.0 {
-            Kind::Portable => return a.map(|a| b.map(|b| portable(a, b))),
+        #[cfg(x86_features)]
+        let counts =
+            |rows: [u64; R]| rows.map(|row| std::array::from_fn(|j| (row >> (16 * j)) as u16));
+        match self.0 {
+            Kind::Portable => a.map(|a| b.map(|b| portable(a, b))),
             #[cfg(x86_features)]
             // SAFETY: `available` has found the feature.
-            Kind::Avx2 => unsafe { x86::avx2(a, b) },
+            Kind::Avx2 => counts(unsafe { x86::avx2(a, b) }),
             #[cfg(x86_features)]
             // SAFETY: `available` has found a feature that includes AVX2.
-            Kind::Avx512Bytes if b[0].len() < 4 => unsafe { x86::avx2(a, b) },
+            Kind::Avx512Bytes if b[0].len() < 4 => counts(unsafe { x86::avx2(a, b) }),
             #[cfg(x86_features)]
             // SAFETY: `available` has found the feature.
-            Kind::Avx512Bytes => unsafe { x86::avx512_bytes(a, b) },
+            Kind::Avx512Bytes => counts(unsafe { x86::avx512_bytes(a, b) }),
             #[cfg(x86_features)]
             // SAFETY: `available` has found the feature.
-            Kind::Avx512 => unsafe { x86::avx512(a, b) },
-        };
-        fields.map(|fields: u64| array::from_fn(|j| (fields >> (16 * j)) as u16))
+            Kind::Avx512 => counts(unsafe { x86::avx512(a, b) }),
+        }
     }
 }
 
@@ -222,6 +224,8 @@ mod x86 {
 
 #[cfg(test)]
 mod tests {
+    use std::array;
+
     use super::*;
 
     #[test]
