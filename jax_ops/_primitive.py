@@ -114,6 +114,7 @@ class Op:
         return mlir.lower_fun(plain, self.multiple_results)(context, *values, **params)
 
     def _jvp(self, operands: Sequence[jax.Array], tangents: Any, **params: Any) -> tuple[Any, Any]:
+        operands = [jnp.asarray(x) for x in operands]  # jax 0.9 may pass NumPy constants.
         results = self.listed(self(*operands, **params))
         given = [None if _is_zero(tangent) else tangent for tangent in tangents]
         found = zip(results, self._bound(params).jvp(operands, given, results), strict=True)
