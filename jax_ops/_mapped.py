@@ -14,7 +14,7 @@ from jax import lax
 from jax.interpreters import ad
 
 from jax_ops._rules import Axes, Rule, aval_like, mapped_first
-from jax_ops._sharding import Batch, Places
+from jax_ops._sharding.batch import Batch, Places
 
 if TYPE_CHECKING:
     from jax_ops._primitive import Bound

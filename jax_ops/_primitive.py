@@ -11,9 +11,11 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jax_ops import _mapped, _sharding
+from jax_ops import _mapped
 from jax_ops._rules import Axes, Rule, mapped_first, stacked, vary_together
-from jax_ops._sharding import Batch
+from jax_ops._sharding.automatic import lower_over_automatic_axes
+from jax_ops._sharding.batch import Batch, mesh_of
+from jax_ops._sharding.explicit import is_explicitly_split, over_explicit_axes
 
 _NATIVE_PLATFORMS = "cpu", "cuda"
 # A cached rule sees no program around it. JAX calls this option temporary.
@@ -83,7 +85,7 @@ class Op:
         return self.name
 
     def __call__(self, *operands: jax.Array, **params: Any) -> Any:
-        if any(_sharding.is_explicitly_split(jax.typeof(x)) for x in operands):
+        if any(is_explicitly_split(jax.typeof(x)) for x in operands):
             return self.unlisted(_over_explicit_axes(self._bound(params), *operands))
         result = self._primitive.bind(*vary_together(operands), **params)
         return list(result) if self.multiple_results else result
@@ -102,7 +104,7 @@ class Op:
             return self.listed(function(*operands, **params))
 
         batch = self._bound(params).split(context.avals_in)
-        partitioned = _sharding.lower_over_automatic_axes(run, batch, context, *values)
+        partitioned = lower_over_automatic_axes(run, batch, context, *values)
         return partitioned or mlir.lower_fun(run)(context, *values)
 
     def _lower_in_context(
@@ -128,7 +130,7 @@ class Op:
 
     def _batch(self, operands: Sequence[jax.Array], outer: Axes, **params: Any) -> tuple[Any, Any]:
         op = self._bound(params)
-        loop = _loop if _sharding.mesh_of([jax.typeof(x) for x in operands]) else _mapped.run
+        loop = _loop if mesh_of([jax.typeof(x) for x in operands]) else _mapped.run
         results, axis = op.batch(operands, outer) or (
             loop(*mapped_first(operands, outer), inner=op, axes=_mapped.leading(outer)),
             0,
@@ -188,7 +190,7 @@ class Bound:
 
 @partial(jax.jit, static_argnums=0, inline=True)
 def _over_explicit_axes(op: Bound, *operands: jax.Array) -> list[jax.Array]:
-    return _sharding.over_explicit_axes(op, op.split([*map(jax.typeof, operands)]), *operands)
+    return over_explicit_axes(op, op.split([*map(jax.typeof, operands)]), *operands)
 
 
 def _is_zero(tangent: Any) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ops import _sharding
+from jax_ops._sharding.explicit import broadcast_beside, split_alike
 
 Rule = Callable[..., Any]
 Axes = Sequence[int | None]
@@ -30,7 +30,7 @@ def stacked(operands: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:
     pairs = list(zip(mapped_first(operands, axes), axes, strict=True))
     mapped = next(x for x, axis in pairs if axis is not None)
     return [
-        _sharding.broadcast_beside(x, (len(mapped), *x.shape), mapped, 1) if axis is None else x
+        broadcast_beside(x, (len(mapped), *x.shape), mapped, 1) if axis is None else x
         for x, axis in pairs
     ]
 
@@ -48,7 +48,7 @@ def over_batch(function: Rule, arrays: Sequence[jax.Array], ranks: Sequence[int]
         every = shared | dict(zip(mapped, slices, strict=True))
         return over_batch(function, [every[i] for i in range(len(arrays))], ranks)
 
-    return jax.vmap(one)(*_sharding.split_alike([*mapped.values()]))
+    return jax.vmap(one)(*split_alike([*mapped.values()]))
 
 
 def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:

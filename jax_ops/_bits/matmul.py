@@ -15,7 +15,7 @@ from jax_ops._bits.pack import WORD, as_bit_count, as_words
 from jax_ops._bridge import call, unfused
 from jax_ops._primitive import Op
 from jax_ops._rules import Axes, aval_like
-from jax_ops._sharding import Batch
+from jax_ops._sharding.batch import Batch
 
 # In the order of `Mode` in src/ops/bits/matmul.rs.
 _MODES = "and", "spike", "xnor"

@@ -11,7 +11,7 @@ from jax_ops._arrays import AnyArray, as_array, as_size, to_jax
 from jax_ops._bridge import call, unfused
 from jax_ops._primitive import Op
 from jax_ops._rules import aval_like
-from jax_ops._sharding import Batch
+from jax_ops._sharding.batch import Batch
 
 WORD = 32
 

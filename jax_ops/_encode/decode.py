@@ -12,7 +12,7 @@ from jax_ops._bridge import call
 from jax_ops._encode.coding import Coding
 from jax_ops._primitive import Op
 from jax_ops._rules import aval_like
-from jax_ops._sharding import Batch
+from jax_ops._sharding.batch import Batch
 
 
 def _abstract(train: Any, *, coding: Coding, width: int | None) -> Any:

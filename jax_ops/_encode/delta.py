@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jax_ops._arrays import as_array, as_floats, check_positive, check_range, sum_dtype, to_jax
 from jax_ops._bridge import call
 from jax_ops._primitive import Op
-from jax_ops._sharding import Batch
+from jax_ops._sharding.batch import Batch
 
 
 def delta_code(x: ArrayLike, threshold: ArrayLike) -> jax.Array:

@@ -17,7 +17,7 @@ from jax_ops._arrays import is_float
 from jax_ops._bridge import call
 from jax_ops._primitive import Op
 from jax_ops._rules import aval_like
-from jax_ops._sharding import Batch
+from jax_ops._sharding.batch import Batch
 
 
 def count_groups(width: int, group: int) -> int:

@@ -21,7 +21,7 @@ from jax_ops._encode.counts import LEAST_THRESHOLD
 from jax_ops._primitive import Op
 from jax_ops._quant import panels
 from jax_ops._rules import total
-from jax_ops._sharding import Batch
+from jax_ops._sharding.batch import Batch
 from jax_ops._surrogate import with_slope
 
 # Counts that share a mark; also in src/ops/quant/linear.rs.

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_ops._arrays import as_flag, is_float, is_traced, sum_dtype
-from jax_ops._sharding import explicit_sharding
+from jax_ops._sharding.explicit import explicit_sharding
 from jax_ops._sparse import convert
 from jax_ops._sparse.index import Index, Structure
 from jax_ops._sparse.multiply import Matrix, Stored

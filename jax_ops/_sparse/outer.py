@@ -16,7 +16,7 @@ from jax.interpreters import ad
 from jax_ops._bridge import call, call_in_place, unfused
 from jax_ops._primitive import Op
 from jax_ops._rules import total
-from jax_ops._sharding import Batch
+from jax_ops._sharding.batch import Batch
 from jax_ops._sparse import plan, product
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.packed import unpacked

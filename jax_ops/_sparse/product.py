@@ -17,7 +17,7 @@ from jax.interpreters import ad
 from jax_ops._bridge import call_in_place
 from jax_ops._primitive import Op
 from jax_ops._rules import Axes, mapped_first, total
-from jax_ops._sharding import Batch
+from jax_ops._sharding.batch import Batch
 from jax_ops._sparse import outer
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.packed import kernel_spikes, unpacked

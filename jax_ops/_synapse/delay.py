@@ -17,7 +17,7 @@ from jax_ops._arrays import as_integers, check_range, sum_dtype, to_jax
 from jax_ops._bridge import call_in_place, unfused
 from jax_ops._primitive import Op
 from jax_ops._rules import Axes, stacked
-from jax_ops._sharding import Batch
+from jax_ops._sharding.batch import Batch
 from jax_ops._sparse import product
 from jax_ops._sparse.index import Index, Structure
 from jax_ops._sparse.matrix import CSR

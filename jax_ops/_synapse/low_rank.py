@@ -19,7 +19,7 @@ from jax_ops._arrays import as_floats, sum_dtype
 from jax_ops._bridge import call_in_place
 from jax_ops._primitive import Op
 from jax_ops._rules import total
-from jax_ops._sharding import Batch
+from jax_ops._sharding.batch import Batch
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._sparse.multiply import Matrix

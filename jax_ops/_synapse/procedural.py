@@ -23,7 +23,7 @@ from jax_ops._arrays import (
 )
 from jax_ops._bridge import call_in_place
 from jax_ops._primitive import Op
-from jax_ops._sharding import Batch
+from jax_ops._sharding.batch import Batch
 from jax_ops._sparse import product
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.matrix import CSR

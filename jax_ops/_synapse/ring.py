@@ -15,7 +15,7 @@ from jax_ops._arrays import MAX_AXIS, as_array, is_float, is_integer, to_jax
 from jax_ops._bridge import call_updating, unfused
 from jax_ops._primitive import Op
 from jax_ops._rules import Axes, aval_like, stacked
-from jax_ops._sharding import Batch
+from jax_ops._sharding.batch import Batch
 
 
 def take_arrivals(ring: ArrayLike, step: ArrayLike) -> tuple[jax.Array, jax.Array]:

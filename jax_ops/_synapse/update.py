@@ -15,7 +15,7 @@ from jax_ops._arrays import as_array, as_interval, is_float, sum_dtype, to_jax
 from jax_ops._bridge import call_in_place, unfused
 from jax_ops._ordering import after_readers
 from jax_ops._primitive import Op
-from jax_ops._sharding import broadcast_beside
+from jax_ops._sharding.explicit import broadcast_beside
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._sparse.multiply import Spikes
 from jax_ops._sparse.outer import outer

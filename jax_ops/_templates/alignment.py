@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._arrays import real_dtype
-from jax_ops._sharding import explicit_sharding
+from jax_ops._sharding.explicit import explicit_sharding
 
 # The samples that a filter reads on each side. `TAPS` in src/ops/templates/mod.rs follows from it.
 REACH = 4

@@ -22,7 +22,7 @@ from jax_ops._arrays import (
     to_jax,
 )
 from jax_ops._rules import over_batch
-from jax_ops._sharding import explicit_sharding
+from jax_ops._sharding.explicit import explicit_sharding
 from jax_ops._templates import alignment
 from jax_ops._templates.moments import Moments
 from jax_ops._templates.windows import of_rows, window_moments

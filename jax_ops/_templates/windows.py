@@ -20,7 +20,7 @@ from jax_ops._arrays import MAX_AXIS, real_dtype
 from jax_ops._bridge import call, unfused
 from jax_ops._primitive import Op
 from jax_ops._rules import Axes, aval_like, stacked
-from jax_ops._sharding import Batch
+from jax_ops._sharding.batch import Batch
 
 # On a GPU: the values that are summed side by side, and the windows that a thread takes.
 _PARALLEL_VALUES, _CHUNKS = 2**21, (32, 2**14)

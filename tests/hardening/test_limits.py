@@ -93,6 +93,7 @@ CALLS = {
     "Populations, projections or inputs of a network": lambda n: sim.Network(
         [own := cells()], inputs=[sim.Constant(own, 1.0)] * n
     ),
+    "Probes of a `run`": lambda n: run(1, lambda cells: [sim.Counts(cells)] * n),
     "Mean Poisson events in a step, for each input": poisson,
     "Steps of a `run`": run,
     "Bytes that a `run` records": lambda n: run(-(-n // 16), sim.Spikes),
@@ -119,6 +120,6 @@ def test_a_limit_is_reached_and_not_passed(quantity, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     with jax.enable_x64(any(text in quantity for text in NEED_X64)):
-        if quantity not in TOO_LARGE_TO_BUILD:
-            trace(STATED[quantity])
+        # This also has JAX import what it needs, which would count toward the peak.
+        trace(10 if quantity in TOO_LARGE_TO_BUILD else STATED[quantity])
         assert peak_bytes(refuse) < 2**24
