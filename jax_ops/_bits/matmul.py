@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -53,7 +54,14 @@ def bit_matmul(a: ArrayLike, b: ArrayLike, k: int, mode: str = "xnor") -> jax.Ar
             f"k may be at most {MOST_BITS}, in at most {_MOST_WORDS} words, got {k} in {words}"
         )
     check_rows(a=rows, b=len(b))
-    return _matmul(to_jax("a", a)[None], to_jax("b", b)[None], k=k, mode=mode, tier=_TIER)[0]
+    return _of_one_pair(to_jax("a", a), to_jax("b", b), k=k, mode=mode, tier=_TIER)
+
+
+# Outside `jit`, dropping the first axis would copy the result.
+@partial(jax.jit, static_argnames=["k", "mode", "tier"], inline=True)
+def _of_one_pair(a: jax.Array, b: jax.Array, *, k: int, mode: str, tier: int) -> jax.Array:
+    result = _matmul(a[None], b[None], k=k, mode=mode, tier=tier)
+    return result.reshape(result.shape[1:])
 
 
 def check_rows(**counts: int) -> None:

@@ -1,8 +1,9 @@
-"""Prints the bytes by which 100,000 calls of all ops grow the process and its device.
+"""Prints the bytes by which 100,000 calls of all ops grow the process or its device.
 
 It then prints the same with 100 bytes leaked in each call, which the measure must show.
 """
 
+import ctypes
 import os
 from itertools import cycle, islice
 from pathlib import Path
@@ -15,9 +16,20 @@ from jax_ops import sim
 from tests.cases import CASES, value_and_gradients
 
 
+class Heap(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = (("sizes", ctypes.c_size_t * 10),)
+
+
 def bytes_in_use():
+    """Resident, allocated, and on the device. A leak into freed memory is not in the first."""
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return resident + (jax.devices()[0].memory_stats() or {}).get("bytes_in_use", 0)
+    heap = ctypes.CDLL(None).mallinfo2
+    heap.restype = Heap
+    _, _, _, _, mapped, _, _, used, _, _ = heap().sizes
+    on_device = (jax.devices()[0].memory_stats() or {}).get("bytes_in_use", 0)
+    return np.array([resident, mapped + used, on_device])
 
 
 def calls():
@@ -42,7 +54,7 @@ def main():
         return bytes_in_use()
 
     warm, plain, leaking = after(10_000), after(100_000), after(100_000, leak=100)
-    print(plain - warm, leaking - plain)
+    print(max(plain - warm), max(leaking - plain))
 
 
 if __name__ == "__main__":

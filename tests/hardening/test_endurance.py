@@ -1,5 +1,6 @@
 """Arbitrary input, many threads, and many calls."""
 
+import ctypes
 import re
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -46,6 +47,7 @@ def test_eight_threads_compile_and_call_every_op_at_once(rng, quick_compiles):
                 assert_close(np.stack(results), np.stack([wanted[thread]] * 20), 1e-4)
 
 
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
 def test_memory_is_flat_over_100_000_calls(python):
     result = python("-m", "tests.hardening.repeat")
     assert result.returncode == 0, result.stderr
