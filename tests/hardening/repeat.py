@@ -53,8 +53,9 @@ def main():
             leaked.append(os.urandom(100 * leak))
         return bytes_in_use()
 
-    warm, plain, leaking = after(10_000), after(100_000), after(100_000, leak=100)
-    print(max(plain - warm), max(leaking - plain))
+    # A leak grows in every stretch, while the pools of jax 0.9 grow once.
+    growth = np.diff([after(10_000), after(100_000), after(100_000), after(100_000, 100)], axis=0)
+    print(growth[:2].max(axis=1).min(), growth[2].max())
 
 
 if __name__ == "__main__":
