@@ -4,6 +4,7 @@ mod cuda;
 mod dtype;
 mod error;
 mod ops;
+mod real;
 mod simd;
 mod xla;
 

@@ -18,14 +18,22 @@ use crate::xla::{Device, DevicePointer, Output};
 #[derive(Clone, Copy)]
 pub struct Grid {
     pub blocks: usize,
-    pub threads: u32,
+    pub threads: usize,
     pub shared_bytes: usize,
 }
 
 impl Grid {
+    pub fn new(blocks: usize, threads: usize) -> Self {
+        Self { blocks, threads, shared_bytes: 0 }
+    }
+
     /// Enough blocks of `threads` for `count` threads in all.
     pub fn covering(count: usize, threads: usize) -> Self {
-        Self { blocks: count.div_ceil(threads), threads: threads as u32, shared_bytes: 0 }
+        Self::new(count.div_ceil(threads), threads)
+    }
+
+    pub fn sharing(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
     }
 }
 
@@ -202,8 +210,7 @@ impl Gpu {
     /// Sets an array to zero.
     pub fn clear(&self, array: &Output<Device>) -> Result<()> {
         let Some(stream) = self.stream else { return Ok(()) };
-        let (address, bytes) =
-            (array.pointer().address() as u64, array.len() * array.dtype().size());
+        let (address, bytes) = (array.pointer().address() as u64, array.bytes());
         // SAFETY: XLA lends these bytes to this call, for work on this stream.
         unsafe { result::memset_d8_async(address, 0, bytes, stream as sys::CUstream) }
             .map_err(failed("clear an array"))
@@ -248,7 +255,7 @@ impl Gpu {
             gridDimX: narrow(grid.blocks),
             gridDimY: 1,
             gridDimZ: 1,
-            blockDimX: grid.threads,
+            blockDimX: narrow(grid.threads),
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: narrow(grid.shared_bytes),

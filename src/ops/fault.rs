@@ -31,11 +31,11 @@ impl Op for Fault {
 
     /// Launches a block of `size` threads that write `output[index]`. A negative size panics.
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let threads = u32::try_from(call.integer("size")?).expect("asked to fail");
+        let threads = usize::try_from(call.integer("size")?).expect("asked to fail");
         let index = call.integer("index")?;
         let ([], [output]) = call.buffers([], ["output"], 0)?;
         let parameters = Parameters { output: output.pointer(), index };
-        gpu.launch(kernel(), Grid { blocks: 1, threads, shared_bytes: 0 }, &parameters)
+        gpu.launch(kernel(), Grid::new(1, threads), &parameters)
     }
 
     fn kernels() -> Vec<Kernel> {

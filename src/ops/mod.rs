@@ -3,6 +3,7 @@
 mod bits;
 mod encode;
 mod fault;
+mod pieces;
 mod quant;
 mod sim;
 mod sparse;

@@ -80,20 +80,29 @@ pub fn mask_where<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> u64 {
         .fold(0, |mask, (i, word)| mask | u64::from(gather_bits(*word)) << (8 * i))
 }
 
+#[inline(always)]
+pub fn for_each_bit(mut bits: u64, mut visit: impl FnMut(usize)) {
+    while bits != 0 {
+        visit(bits.trailing_zeros() as usize);
+        bits &= bits - 1;
+    }
+}
+
 /// Calls `visit` with the position of each value that is not zero, in order. NaN is not zero.
 #[inline]
 pub fn for_each_nonzero<T: Element>(values: &[T], mut visit: impl FnMut(usize)) {
     let is_nonzero = |value| value != T::default();
     for (block, values) in values.chunks(64).enumerate() {
         // The first arm has a fixed length, which removes the loop.
-        let mut mask = match <&[T; 64]>::try_from(values) {
+        let mask = match <&[T; 64]>::try_from(values) {
             Ok(whole) => mask_where(whole, is_nonzero),
             Err(_) => mask_where(values, is_nonzero),
         };
-        while mask != 0 {
-            visit(block * 64 + mask.trailing_zeros() as usize);
-            mask &= mask - 1;
-        }
+        for_each_bit(
+            mask,
+            #[inline(always)]
+            |bit| visit(block * 64 + bit),
+        );
     }
 }
 

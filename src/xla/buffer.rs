@@ -6,6 +6,9 @@ use super::shim::RawBuffer;
 use crate::dtype::{DType, Element};
 use crate::error::{Error, Result, ensure};
 
+/// The longest axis that kernels can count along in 32 bits.
+pub const MAX_AXIS: usize = i32::MAX as usize;
+
 #[derive(Clone, Copy)]
 pub enum Host {}
 #[derive(Clone, Copy)]
@@ -68,6 +71,10 @@ impl<'a, Memory> Buffer<'a, Memory> {
         self.dims.iter().map(|&dim| dim as usize).product()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.len() * self.dtype.size()
+    }
+
     /// The buffer as a stack of vectors along its last axis: how many, and how long.
     pub fn vectors(&self) -> Result<(usize, usize)> {
         let Some((&width, leading)) = self.dims.split_last() else {
@@ -88,6 +95,18 @@ impl<'a, Memory> Buffer<'a, Memory> {
         Ok(())
     }
 
+    pub fn expect(&self, dtype: DType, len: usize) -> Result<()> {
+        self.expect_dtype(&[dtype])?;
+        self.expect_len(len)
+    }
+
+    /// For a buffer that may be left out, or that may hold one value for all.
+    pub fn expect_either_len(&self, few: usize, all: usize) -> Result<()> {
+        let (name, got) = (self.name, self.len());
+        ensure!([few, all].contains(&got), "{name} must have {few} or {all} values, got {got}");
+        Ok(())
+    }
+
     pub fn name(&self) -> &'static str {
         self.name
     }
@@ -98,7 +117,7 @@ impl<'a, Memory> Buffer<'a, Memory> {
     }
 
     pub(super) fn overlaps(&self, other: &Self) -> bool {
-        let end = |buffer: &Self| buffer.address + buffer.len() * buffer.dtype.size();
+        let end = |buffer: &Self| buffer.address + buffer.bytes();
         self.address.max(other.address) < end(self).min(end(other))
     }
 }
@@ -120,6 +139,11 @@ impl Buffer<'_, Device> {
     /// Null for an empty buffer, which is how a kernel knows that an optional one is left out.
     pub fn pointer(&self) -> DevicePointer {
         if self.len() == 0 { DevicePointer::NULL } else { DevicePointer(self.address as u64) }
+    }
+
+    /// Whether it can be read 16 bytes at a time.
+    pub fn is_aligned(&self) -> bool {
+        self.pointer().address().is_multiple_of(16)
     }
 }
 

@@ -9,7 +9,7 @@ mod relaxed;
 mod shim;
 mod tiles;
 
-pub use buffer::{Buffer, Device, DevicePointer, Host, Input, Output};
+pub use buffer::{Buffer, Device, DevicePointer, Host, Input, MAX_AXIS, Output};
 pub use call::Call;
 pub use handler::{Op, Target};
 pub use pool::Pool;

@@ -5,6 +5,7 @@ use std::{array, iter, ops::Range};
 
 use super::matmul::{Arguments, Mode, Shape};
 use crate::error::Result;
+use crate::ops::pieces::pieces;
 use crate::simd::{Line, MOST_LINES, Popcount};
 use crate::xla::{Host, Pool, Tile, tiles};
 
@@ -46,7 +47,7 @@ impl Product<'_> {
         let mut spans = [ZEROS; TILE_ROWS];
         for batch in all.start / height..all.end.div_ceil(height) {
             let rows = all.start.max(batch * height)..all.end.min((batch + 1) * height);
-            for bits in (0..k).step_by(SPAN_BITS).map(|start| start..k.min(start + SPAN_BITS)) {
+            for bits in pieces(0..k, SPAN_BITS) {
                 for (row, span) in iter::zip(rows.clone(), &mut spans) {
                     self.copy(self.a, row, &bits, span);
                 }

@@ -13,7 +13,7 @@ const COLUMNS: usize = 4;
 const TILE_ROWS: usize = 128;
 /// Of a tile's row, which is also what its start must be aligned to, in rows of eight.
 const ROW_BYTES: usize = 128;
-const HOPPER_THREADS: u32 = 384;
+const HOPPER_THREADS: usize = 384;
 /// The columns of a tile, and the slots of the ring. The narrow one keeps more blocks busy.
 const HOPPER_TILES: [(usize, usize); 2] = [(64, 8), (256, 4)];
 
@@ -98,7 +98,7 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
         team: 1,
     };
     let tier = Tier::FORCED[arguments.tier].unwrap_or(Tier::Hopper).min(gpu.tier_for_bits());
-    let starts_aligned = [a, b].iter().all(|words| words.pointer().address().is_multiple_of(16));
+    let starts_aligned = a.is_aligned() && b.is_aligned();
     if tier == Tier::Plain || arguments.ones.len() == 0 || !starts_aligned {
         return count(given, shape, starts_aligned && shape.stride % 4 == 0, gpu);
     }
@@ -109,11 +109,7 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
     let shared_bytes =
         |columns, slots| slots * ((TILE_ROWS + columns) * ROW_BYTES + 16) + 8 * ROW_BYTES;
     if tier == Tier::Ampere {
-        let grid = Grid {
-            blocks: tiles(TILE_ROWS),
-            threads: THREADS as u32,
-            shared_bytes: shared_bytes(TILE_ROWS, 2),
-        };
+        let grid = Grid::new(tiles(TILE_ROWS), THREADS).sharing(shared_bytes(TILE_ROWS, 2));
         return gpu.launch_with(start, ampere_tiles(), grid, &matmul);
     }
 
@@ -125,11 +121,8 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
         gpu.map_tiles(words, [shape.batches * rows as usize, 4 * stride as usize], tile_rows)
     };
     let maps = [map(matmul.operands[0], TILE_ROWS)?, map(matmul.operands[1], columns)?];
-    let grid = Grid {
-        blocks: tiles(columns).min(gpu.multiprocessors()),
-        threads: HOPPER_THREADS,
-        shared_bytes: shared_bytes(columns, slots),
-    };
+    let blocks = tiles(columns).min(gpu.multiprocessors());
+    let grid = Grid::new(blocks, HOPPER_THREADS).sharing(shared_bytes(columns, slots));
     gpu.launch_with(
         start,
         hopper_tiles(columns),
@@ -161,8 +154,7 @@ fn make_ready(
     let Arguments { ones, copies, shape, mode, .. } = arguments;
     let (rows, quads) =
         ([shape.rows, shape.columns].map(|rows| shape.batches * rows), shape.k.div_ceil(128));
-    ones.expect_dtype(&[DType::I32])?;
-    ones.expect_len(rows[0] + rows[1])?;
+    ones.expect(DType::I32, rows[0] + rows[1])?;
     // Once one operand's padding is clear, AND clears the other's.
     let copied = copies.iter().filter(|copy| copy.len() > 0).count();
     let needed = if shape.stride % 4 != 0 { 2 } else { usize::from(shape.k < 32 * shape.stride) };
@@ -175,8 +167,7 @@ fn make_ready(
             (ready.operands[i], surveyed[i]) = (given.operands[i], rows[i]);
         }
         if copies[i].len() > 0 {
-            copies[i].expect_dtype(&[DType::U32])?;
-            copies[i].expect_len(4 * quads * rows[i])?;
+            copies[i].expect(DType::U32, 4 * quads * rows[i])?;
             ready.operands[i].words = copies[i].pointer();
             (ready.operands[i].stride, surveyed[i]) = (4 * quads as u32, rows[i]);
         }

@@ -4,7 +4,7 @@ use super::{cpu, launch};
 use crate::cuda::{Gpu, Kernel};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
-use crate::xla::{Call, Device, Host, Input, Op, Output, Pool};
+use crate::xla::{Call, Device, Host, Input, MAX_AXIS, Op, Output, Pool};
 
 /// Of an operand, over all batches.
 const MOST_ROWS: usize = 1 << 30;
@@ -49,8 +49,7 @@ pub struct Arguments<'a, Memory> {
 
 impl<'a, Memory> Arguments<'a, Memory> {
     fn new(call: Call<'a, Memory>) -> Result<Self> {
-        let (k, batches) =
-            (call.size("k", 1..=i32::MAX as usize)?, call.size("batches", 1..=MOST_ROWS)?);
+        let (k, batches) = (call.size("k", 1..=MAX_AXIS)?, call.size("batches", 1..=MOST_ROWS)?);
         let mode = [Mode::And, Mode::Spike, Mode::Xnor][call.size("mode", 0..=2)?];
         let tier = call.size("tier", 0..=3)?;
         let ([a, b], [result, ones, copies @ ..]) =
@@ -63,12 +62,10 @@ impl<'a, Memory> Arguments<'a, Memory> {
                 (1..=MOST_ROWS).contains(&rows) && rows % batches == 0,
                 "{rows} rows cannot be in {batches} batches"
             );
-            operand.expect_dtype(&[DType::U32])?;
-            operand.expect_len(rows * stride)?;
+            operand.expect(DType::U32, rows * stride)?;
         }
         let shape = Shape { batches, rows: of_a / batches, columns: of_b / batches, stride, k };
-        result.expect_dtype(&[DType::I32])?;
-        result.expect_len(of_a * shape.columns)?;
+        result.expect(DType::I32, of_a * shape.columns)?;
         Ok(Self { a, b, result, ones, copies, shape, mode, tier })
     }
 }

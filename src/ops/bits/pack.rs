@@ -17,8 +17,6 @@ const THREADS: usize = 256;
 const THREAD_BYTES: usize = 4 * 16;
 const TASK_WORDS: usize = 1 << 12;
 
-const UNSIGNED: [DType; 4] = [DType::U8, DType::U16, DType::U32, DType::U64];
-
 pub struct Pack;
 
 struct Arguments<'a, Memory> {
@@ -34,8 +32,7 @@ impl<'a, Memory> Arguments<'a, Memory> {
     fn new(call: Call<'a, Memory>) -> Result<Option<Self>> {
         let ([x], [words]) = call.buffers(["x"], ["words"], 0)?;
         let (rows, width) = x.vectors()?;
-        words.expect_dtype(&[DType::U32])?;
-        words.expect_len(rows * width.div_ceil(32))?;
+        words.expect(DType::U32, rows * width.div_ceil(32))?;
         let (rows, width) = if width % 32 == 0 { (1, x.len()) } else { (rows, width) };
         Ok((x.len() > 0).then_some(Self { x, words, rows, width }))
     }
@@ -103,12 +100,15 @@ impl Op for Pack {
             greatest: greatest(x.dtype()),
         };
         let block_words = THREADS * THREAD_BYTES / size / 32 - usize::from(rows > 1);
-        let grid = Grid::covering(words.len().div_ceil(block_words) * THREADS, THREADS);
-        gpu.launch(kernel(UNSIGNED[size.ilog2() as usize], rows > 1), grid, &parameters)
+        let grid = Grid::new(words.len().div_ceil(block_words), THREADS);
+        gpu.launch(kernel(x.dtype().unsigned(), rows > 1), grid, &parameters)
     }
 
     fn kernels() -> Vec<Kernel> {
-        UNSIGNED.into_iter().flat_map(|dtype| [kernel(dtype, false), kernel(dtype, true)]).collect()
+        DType::UNSIGNED
+            .into_iter()
+            .flat_map(|dtype| [kernel(dtype, false), kernel(dtype, true)])
+            .collect()
     }
 }
 

@@ -6,6 +6,7 @@ use super::train::{TASK_COUNTS, Train};
 use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::ops::pieces::pieces;
 use crate::simd::vectorized;
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool, tiles};
 
@@ -140,8 +141,7 @@ fn for_each_block(
             let starts = tile.columns().step_by(BLOCK);
             for (start, counts) in starts.zip(tile.row(row).chunks_mut(BLOCK)) {
                 let sums = &mut sums[..counts.len().next_multiple_of(32)];
-                for first in (0..steps).step_by(STEPS_AT_ONCE) {
-                    let some = first..steps.min(first + STEPS_AT_ONCE);
+                for some in pieces(0..steps, STEPS_AT_ONCE) {
                     vectorized(
                         #[inline(always)]
                         || {

@@ -2,16 +2,14 @@
 
 use std::iter;
 
-use num_traits::Float;
-
 use crate::cuda::{Gpu, Grid, Kernel, source};
-use crate::dtype::{DType, Element};
+use crate::dtype::{DType, with_type};
 use crate::error::Result;
+use crate::real::Real;
 use crate::simd::vectorized;
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
 
 const THREADS: usize = 64;
-const REALS: [DType; 2] = [DType::F32, DType::F64];
 
 /// Channels whose levels the CPU keeps at a time.
 const BLOCK: usize = 1024;
@@ -31,11 +29,9 @@ impl<'a, Memory> Arguments<'a, Memory> {
     fn new(call: Call<'a, Memory>) -> Result<Option<Self>> {
         let ([x, thresholds], [spikes]) = call.buffers(["x", "thresholds"], ["spikes"], 0)?;
         let (steps, channels) = x.vectors()?;
-        x.expect_dtype(&REALS)?;
-        thresholds.expect_dtype(&[x.dtype()])?;
-        thresholds.expect_len(channels)?;
-        spikes.expect_dtype(&[DType::I8])?;
-        spikes.expect_len(x.len())?;
+        x.expect_dtype(&DType::REALS)?;
+        thresholds.expect(x.dtype(), channels)?;
+        spikes.expect(DType::I8, x.len())?;
         Ok((x.len() > 0).then_some(Self { x, thresholds, spikes, steps, channels }))
     }
 }
@@ -58,10 +54,7 @@ impl Op for Delta {
 
     fn cpu(call: Call<Host>, _: &Pool) -> Result<()> {
         let Some(arguments) = Arguments::new(call)? else { return Ok(()) };
-        match arguments.x.dtype() {
-            DType::F64 => arguments.run::<f64>(),
-            _ => arguments.run::<f32>(),
-        }
+        with_type!(arguments.x.dtype(), R in [f32, f64] => arguments.run::<R>())
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
@@ -75,12 +68,12 @@ impl Op for Delta {
     }
 
     fn kernels() -> Vec<Kernel> {
-        REALS.map(kernel).to_vec()
+        DType::REALS.map(kernel).to_vec()
     }
 }
 
 impl Arguments<'_, Host> {
-    fn run<R: Element + Float>(self) -> Result<()> {
+    fn run<R: Real>(self) -> Result<()> {
         let (x, spikes) = (self.x.slice::<R>()?, self.spikes.into_slice::<i8>()?);
         for (block, thresholds) in self.thresholds.slice::<R>()?.chunks(BLOCK).enumerate() {
             let first = block * BLOCK;

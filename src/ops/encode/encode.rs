@@ -4,7 +4,7 @@ use std::iter;
 
 use super::train::{TASK_COUNTS, Train};
 use crate::cuda::{Gpu, Kernel, source};
-use crate::dtype::{DType, Element};
+use crate::dtype::{DType, Element, with_type};
 use crate::error::{Result, ensure};
 use crate::simd::{gather_bits, vectorized};
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
@@ -56,11 +56,7 @@ impl Op for Encode {
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
         let Some(arguments) = Arguments::new(call)? else { return Ok(()) };
-        match arguments.counts.dtype() {
-            DType::I8 => arguments.run::<i8>(pool),
-            DType::I16 => arguments.run::<i16>(pool),
-            _ => arguments.run::<i32>(pool),
-        }
+        with_type!(arguments.counts.dtype(), C in [i8, i16, i32] => arguments.run::<C>(pool))
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {

@@ -1,6 +1,5 @@
 //! From values to spike counts and INT8, and between counts and spike trains.
 
-mod count;
 mod decode;
 mod delta;
 #[expect(clippy::module_inception, reason = "an op's files share its name")]
@@ -9,9 +8,8 @@ mod round;
 mod threshold;
 mod train;
 
-pub use count::Real;
 pub use decode::Decode;
 pub use delta::Delta;
 pub use encode::Encode;
 pub use round::Round;
-pub use threshold::{Rule, team};
+pub use threshold::{Rule, count, team};

@@ -7,10 +7,11 @@ use std::iter;
 use half::{bf16, f16};
 use num_traits::AsPrimitive;
 
-use super::{Real, Rule, team};
+use super::{Rule, count, team};
 use crate::cuda::{Gpu, Grid, Kernel, source};
-use crate::dtype::{DType, Element};
+use crate::dtype::{DType, Element, RealOf, with_type};
 use crate::error::{Result, ensure};
+use crate::real::Real;
 use crate::simd::vectorized;
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
 
@@ -20,13 +21,8 @@ const THREADS: usize = 256;
 /// Values that make a CPU task worth handing to another thread.
 const TASK_VALUES: usize = 1 << 15;
 
-const INPUTS: [DType; 4] = [DType::F16, DType::BF16, DType::F32, DType::F64];
 const COUNTS: [DType; 7] =
     [DType::I8, DType::I16, DType::I32, DType::F16, DType::BF16, DType::F32, DType::F64];
-
-fn real_type(input: DType) -> DType {
-    if input == DType::F64 { DType::F64 } else { DType::F32 }
-}
 
 pub struct Round;
 
@@ -48,14 +44,12 @@ impl<'a, Memory> Arguments<'a, Memory> {
             call.buffers(["x", "k", "limit", "floor"], ["counts", "thresholds"], 0)?;
         let (rows, width) = x.vectors()?;
         ensure!(group <= width.max(1), "group must be at most the width {width}, got {group}");
-        x.expect_dtype(&INPUTS)?;
+        x.expect_dtype(&DType::FLOATS)?;
         counts.expect_dtype(&COUNTS)?;
         counts.expect_len(x.len())?;
-        thresholds.expect_dtype(&[real_type(x.dtype())])?;
-        thresholds.expect_len(rows * width.div_ceil(group))?;
+        thresholds.expect(x.dtype().real(), rows * width.div_ceil(group))?;
         for scalar in &scalars {
-            scalar.expect_dtype(&[thresholds.dtype()])?;
-            scalar.expect_len(1)?;
+            scalar.expect(thresholds.dtype(), 1)?;
         }
         Ok((x.len() > 0).then_some(Self { x, scalars, counts, thresholds, width, group }))
     }
@@ -77,7 +71,7 @@ struct Parameters {
 }
 
 fn kernel(input: DType, count: DType) -> Kernel {
-    Kernel::new(source!("encode/round.cu"), "round_groups", &[input, count, real_type(input)])
+    Kernel::new(source!("encode/round.cu"), "round_groups", &[input, count, input.real()])
 }
 
 impl Op for Round {
@@ -85,12 +79,11 @@ impl Op for Round {
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
         let Some(arguments) = Arguments::new(call)? else { return Ok(()) };
-        match arguments.x.dtype() {
-            DType::F16 => arguments.run_from::<f16, f32>(pool),
-            DType::BF16 => arguments.run_from::<bf16, f32>(pool),
-            DType::F32 => arguments.run_from::<f32, f32>(pool),
-            _ => arguments.run_from::<f64, f64>(pool),
-        }
+        with_type!(arguments.x.dtype(), X in [f16, bf16, f32, f64] => {
+            with_type!(arguments.counts.dtype(), C in [i8, i16, i32, f16, bf16, f32, f64] => {
+                arguments.run::<X, C, RealOf<X>>(pool)
+            })
+        })
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
@@ -118,23 +111,14 @@ impl Op for Round {
     }
 
     fn kernels() -> Vec<Kernel> {
-        INPUTS.into_iter().flat_map(|input| COUNTS.map(|count| kernel(input, count))).collect()
+        DType::FLOATS
+            .into_iter()
+            .flat_map(|input| COUNTS.map(|count| kernel(input, count)))
+            .collect()
     }
 }
 
 impl Arguments<'_, Host> {
-    fn run_from<X: Element + AsPrimitive<R>, R: Real>(self, pool: &Pool) -> Result<()> {
-        match self.counts.dtype() {
-            DType::I8 => self.run::<X, i8, R>(pool),
-            DType::I16 => self.run::<X, i16, R>(pool),
-            DType::I32 => self.run::<X, i32, R>(pool),
-            DType::F16 => self.run::<X, f16, R>(pool),
-            DType::BF16 => self.run::<X, bf16, R>(pool),
-            DType::F32 => self.run::<X, f32, R>(pool),
-            _ => self.run::<X, f64, R>(pool),
-        }
-    }
-
     fn run<X: Element + AsPrimitive<R>, C: Element, R: Real + AsPrimitive<C>>(
         self,
         pool: &Pool,
@@ -177,12 +161,12 @@ where
 {
     let (threshold, largest) = rule.measure(x);
     if largest / threshold < R::of(1e6) {
-        for (count, value) in iter::zip(counts, x) {
-            *count = (value.as_() / threshold).nearest_small_integer().as_();
+        for (rounded, value) in iter::zip(counts, x) {
+            *rounded = (value.as_() / threshold).nearest_small_integer().as_();
         }
     } else {
-        for (count, value) in iter::zip(counts, x) {
-            *count = value.as_().count(threshold, rule.limit).as_();
+        for (rounded, value) in iter::zip(counts, x) {
+            *rounded = count(value.as_(), threshold, rule.limit).as_();
         }
     }
     threshold

@@ -1,11 +1,11 @@
-//! From a group of values to its threshold.
+//! From a group of values to its threshold, and from those to counts.
 
 use std::array;
 
 use num_traits::AsPrimitive;
 
-use super::Real;
 use crate::dtype::DType;
+use crate::real::Real;
 
 const LANES: usize = 16;
 /// A GPU thread holds as many values as this has thresholds.
@@ -40,6 +40,15 @@ impl<R: Real> Rule<R> {
             false => (typical.max(self.floor).max(largest / self.limit), largest),
         }
     }
+}
+
+/// How many thresholds a value is, rounded half to even.
+#[inline(always)]
+pub fn count<R: Real>(value: R, threshold: R, limit: R) -> R {
+    // The limit only takes off what the threshold's own rounding has added.
+    let quotient = value / threshold;
+    let kept = if quotient.abs() > limit { limit.copysign(quotient) } else { quotient };
+    kept.round_ties_even()
 }
 
 /// The sum and the largest of magnitudes. NaN stays in the sum, and infinity in the largest.

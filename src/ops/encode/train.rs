@@ -32,12 +32,11 @@ pub struct Train {
 impl Train {
     /// Reads the coding. `laid_out` then supplies the sizes.
     pub fn coded<Memory>(call: &Call<Memory>) -> Result<Self> {
-        let flag = |name| call.size(name, 0..=1).map(|value| value == 1);
         Ok(Self {
             steps: call.size("steps", 1..=MOST_STEPS)? as u32,
-            is_unary: flag("is_unary")?,
-            is_signed: flag("is_signed")?,
-            is_twos_complement: flag("is_twos_complement")?,
+            is_unary: call.flag("is_unary")?,
+            is_signed: call.flag("is_signed")?,
+            is_twos_complement: call.flag("is_twos_complement")?,
             ..Self::default()
         })
     }

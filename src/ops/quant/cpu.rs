@@ -10,9 +10,11 @@ use super::floats;
 use super::integers::{Product, TOO_LARGE, compress_section};
 use super::linear::{Arguments, SECTION, Shape};
 use crate::cuda::Tier;
-use crate::dtype::{DType, Element};
+use crate::dtype::{DType, Element, with_type};
 use crate::error::Result;
-use crate::ops::encode::{Real, Rule};
+use crate::ops::encode::{Rule, count};
+use crate::ops::pieces::pieces;
+use crate::real::Real;
 use crate::simd::{PANEL_OUTPUTS, vectorized};
 use crate::xla::{Host, Output, Pool, Tile, tiles};
 
@@ -70,12 +72,10 @@ pub fn run(arguments: Arguments<Host>, pool: &Pool) -> Result<()> {
                 Product { weights, totals, is_portable }.add(layer.rows_of(counts, rows));
             })
         }
-        DType::I16 => run_counts::<i16>(arguments, pool),
-        DType::I32 => run_counts::<i32>(arguments, pool),
-        DType::F16 => run_counts::<f16>(arguments, pool),
-        DType::BF16 => run_counts::<bf16>(arguments, pool),
-        DType::F32 => run_counts::<f32>(arguments, pool),
-        _ => run_floats::<f64, f64>(arguments, pool),
+        DType::F64 => run_floats::<f64, f64>(arguments, pool),
+        dtype => {
+            with_type!(dtype, X in [i16, i32, f16, bf16, f32] => run_counts::<X>(arguments, pool))
+        }
     }
 }
 
@@ -131,7 +131,7 @@ impl<'a, R: Real> Layer<'a, R> {
             weights: Weights { shape: arguments.shape, values, scales },
             thresholds: &[],
             bias: arguments.bias.slice()?,
-            limit: R::of(arguments.limit as f64),
+            limit: R::of(arguments.limit),
         })
     }
 
@@ -172,7 +172,7 @@ impl<'a, R: Real> Layer<'a, R> {
             #[inline(always)]
             || match self.thresholds.get(row) {
                 Some(&threshold) => {
-                    pairs.for_each(|(staged, x)| *staged = x.as_().count(threshold, self.limit));
+                    pairs.for_each(|(staged, x)| *staged = count(x.as_(), threshold, self.limit));
                 }
                 None => pairs.for_each(|(staged, x)| *staged = x.as_()),
             },
@@ -202,7 +202,7 @@ impl<'a, R: Real> Layer<'a, R> {
                         #[inline(always)]
                         || {
                             for (count, value) in iter::zip(&mut *counts, &staged) {
-                                is_too_large |= value.abs() > R::of(i16::MAX.into());
+                                is_too_large |= value.abs() > R::of(i16::MAX);
                                 *count = value.nearest_small_integer() as i16;
                             }
                             compress_section(counts, shape)
@@ -215,13 +215,9 @@ impl<'a, R: Real> Layer<'a, R> {
     }
 
     fn fill(&self, result: Output<Host>, pool: &Pool, multiply: Multiply<R>) -> Result<()> {
-        match result.dtype() {
-            DType::F16 => self.fill_as::<f16>(result.into_slice()?, pool, multiply),
-            DType::BF16 => self.fill_as::<bf16>(result.into_slice()?, pool, multiply),
-            DType::F32 => self.fill_as::<f32>(result.into_slice()?, pool, multiply),
-            _ => self.fill_as::<f64>(result.into_slice()?, pool, multiply),
-        }
-        Ok(())
+        with_type!(result.dtype(), Y in [f16, bf16, f32, f64] => {
+            result.into_slice::<Y>().map(|result| self.fill_as(result, pool, multiply))
+        })
     }
 
     fn fill_as<Y: Element>(&self, result: &mut [Y], pool: &Pool, multiply: Multiply<R>)
@@ -268,9 +264,4 @@ impl<'a, R: Real> Layer<'a, R> {
             }
         }
     }
-}
-
-#[inline(always)]
-pub fn pieces(whole: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    whole.clone().step_by(size).map(move |start| start..whole.end.min(start + size))
 }

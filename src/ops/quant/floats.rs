@@ -5,8 +5,9 @@ use std::{array, hint::black_box, iter};
 
 use num_traits::AsPrimitive;
 
-use super::cpu::{OUTPUTS, ROWS, Weights, pieces};
-use crate::ops::encode::Real;
+use super::cpu::{OUTPUTS, ROWS, Weights};
+use crate::ops::pieces::pieces;
+use crate::real::Real;
 use crate::simd::vectorized;
 
 const PIECE: usize = 1024;

@@ -3,9 +3,10 @@
 use std::{array, ops::Range};
 
 use super::blocks::{Block, Blocks, MARKED_BLOCKS, Outlier, Panels, is_marked};
-use super::cpu::{ROWS, Totals, Weights, pieces};
+use super::cpu::{ROWS, Totals, Weights};
 use super::linear::Shape;
 use super::spans::{Count, Spans};
+use crate::ops::pieces::pieces;
 use crate::simd::{BLOCK, Layout, MOST_ASIDE, compress, set_aside, with_lanes};
 
 /// Counts that stay in the first cache while the weights pass.

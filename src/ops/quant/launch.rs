@@ -4,7 +4,7 @@ use super::linear::{Arguments, INPUTS};
 use super::parameters::{HopperParameters, Parameters};
 use super::plans::{self, Plan};
 use crate::cuda::{Gpu, Grid, Kernel, Start, Tier, source};
-use crate::dtype::DType::{self, BF16, F16, F32, F64, I8, I16, I32};
+use crate::dtype::DType::{self, BF16, F16, F32, I8, I16, I32};
 use crate::error::Result;
 use crate::xla::Device;
 
@@ -14,16 +14,12 @@ const OUTPUTS: usize = 32;
 /// The largest count that two signed bytes hold.
 const MOST_NARROW: usize = 127 * 256 + 127;
 
-fn with_real(input: DType) -> [DType; 2] {
-    [input, if input == F64 { F64 } else { F32 }]
-}
-
 fn plain(input: DType, rows: usize) -> Kernel {
-    Kernel::new(source!("quant/plain.cu"), "plain", &with_real(input)).with_sizes(&[rows])
+    Kernel::new(source!("quant/plain.cu"), "plain", &[input, input.real()]).with_sizes(&[rows])
 }
 
 fn find_thresholds(input: DType) -> Kernel {
-    Kernel::new(source!("quant/split.cu"), "find_thresholds", &with_real(input))
+    Kernel::new(source!("quant/split.cu"), "find_thresholds", &[input, input.real()])
 }
 
 fn redo(input: DType) -> Kernel {
@@ -36,7 +32,7 @@ fn split(input: DType) -> Kernel {
 
 pub fn kernels() -> Vec<Kernel> {
     let plains = INPUTS.into_iter().flat_map(|input| [plain(input, 1), plain(input, 8)]);
-    let thresholds = [F16, BF16, F32, F64].map(find_thresholds);
+    let thresholds = DType::FLOATS.map(find_thresholds);
     let narrowing =
         [I16, I32, F16, BF16, F32].into_iter().flat_map(|input| [split(input), redo(input)]);
     plains.chain(thresholds).chain(narrowing).chain(plans::kernels()).collect()
@@ -46,7 +42,7 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
     let (shape, input, parameters) =
         (arguments.shape, arguments.input.dtype(), Parameters::new(arguments));
     let tier = arguments.forced.map_or(gpu.tier(), |forced| forced.min(gpu.tier()));
-    let each_row = Grid { blocks: shape.rows, threads: parameters.team.max(32), shared_bytes: 0 };
+    let each_row = Grid::new(shape.rows, parameters.team.max(32) as usize);
     let is_split = arguments.needs_narrowing();
 
     let is_forced = arguments.forced.is_some();
@@ -60,8 +56,8 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
             gpu.launch(find_thresholds(input), each_row, &parameters)?;
         }
         let rows = if shape.rows == 1 { 1 } else { 8 };
-        let threads = shape.rows.div_ceil(rows) * shape.outputs.div_ceil(OUTPUTS) * THREADS;
-        return gpu.launch(plain(input, rows), Grid::covering(threads, THREADS), &parameters);
+        let blocks = shape.rows.div_ceil(rows) * shape.outputs.div_ceil(OUTPUTS);
+        return gpu.launch(plain(input, rows), Grid::new(blocks, THREADS), &parameters);
     };
 
     if is_split {
@@ -78,7 +74,7 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
     if is_split && arguments.limit > MOST_NARROW {
         let ranges = shape.rows.div_ceil(THREADS);
         let each = shape.outputs.div_ceil(OUTPUTS).min(gpu.multiprocessors().div_ceil(ranges));
-        let grid = Grid::covering(ranges * each * THREADS, THREADS);
+        let grid = Grid::new(ranges * each, THREADS);
         gpu.launch_with(Start::Early, redo(input), grid, &parameters)?;
     }
     Ok(())

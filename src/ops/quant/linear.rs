@@ -64,19 +64,16 @@ impl<'a, Memory> Arguments<'a, Memory> {
         ensure!(rows <= MOST_ROWS && outputs.max(width) <= MOST_SIDE, "the layer is too large");
         let shape = Shape { rows, outputs, width, group, groups: width.div_ceil(group) };
 
-        let (real, results): (_, &[_]) =
-            if input.dtype() == F64 { (F64, &[F64]) } else { (F32, &[F16, BF16, F32]) };
-        input.expect_dtype(if k.len() > 0 { &[F16, BF16, F32, F64] } else { &INPUTS })?;
+        let real = input.dtype().real();
+        input.expect_dtype(if k.len() > 0 { &DType::FLOATS } else { &INPUTS })?;
         values.expect_dtype(&[I8])?;
-        scales.expect_dtype(&[real])?;
-        scales.expect_len(outputs * shape.groups)?;
+        scales.expect(real, outputs * shape.groups)?;
         for (optional, len) in [(&k, 1), (&bias, outputs)] {
             optional.expect_dtype(&[real])?;
-            optional.expect_len(if optional.len() > 0 { len } else { 0 })?;
+            optional.expect_either_len(0, len)?;
         }
-        thresholds.expect_dtype(&[real])?;
-        thresholds.expect_len(k.len() * rows)?;
-        result.expect_dtype(results)?;
+        thresholds.expect(real, k.len() * rows)?;
+        result.expect_dtype(if real == F64 { &[F64] } else { &[F16, BF16, F32] })?;
         result.expect_len(rows * outputs)?;
 
         let arguments = Self {
@@ -94,10 +91,8 @@ impl<'a, Memory> Arguments<'a, Memory> {
             marks,
         };
         let narrowed = if arguments.needs_narrowing() { rows } else { 0 };
-        arguments.counts.expect_dtype(&[I16])?;
-        arguments.counts.expect_len(narrowed * width)?;
-        arguments.marks.expect_dtype(&[I8])?;
-        arguments.marks.expect_len(narrowed.next_multiple_of(4) * width.div_ceil(SECTION))?;
+        arguments.counts.expect(I16, narrowed * width)?;
+        arguments.marks.expect(I8, narrowed.next_multiple_of(4) * width.div_ceil(SECTION))?;
         Ok((rows * outputs > 0).then_some(arguments))
     }
 

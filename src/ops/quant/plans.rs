@@ -97,7 +97,7 @@ fn ampere_stream(shape: Shape, span: usize, processors: usize) -> Plan {
     let shared_bytes = warps * STREAM_OUTPUTS * 8 * fragments * size_of::<f32>();
     Plan {
         kernel: kernel!(Ampere, "quant/ampere_stream.cu", "ampere_stream", [span, fragments]),
-        grid: Grid { blocks, threads: 32 * warps as u32, shared_bytes },
+        grid: Grid::new(blocks, 32 * warps).sharing(shared_bytes),
         ring: None,
     }
 }
@@ -106,7 +106,7 @@ fn ampere_tiles(shape: Shape, span: usize) -> Plan {
     let blocks = shape.rows.div_ceil(AMPERE_SIDE) * shape.outputs.div_ceil(AMPERE_SIDE);
     Plan {
         kernel: kernel!(Ampere, "quant/ampere_tiles.cu", "ampere_tiles", [span]),
-        grid: Grid { blocks, threads: 256, shared_bytes: 6 * AMPERE_SIDE * BLOCK + TILE_ALIGNMENT },
+        grid: Grid::new(blocks, 256).sharing(6 * AMPERE_SIDE * BLOCK + TILE_ALIGNMENT),
         ring: None,
     }
 }
@@ -138,7 +138,7 @@ fn hopper_stream(shape: Shape, span: usize, processors: usize) -> Plan {
         kernel: kernel!(Hopper, "quant/hopper_stream.cu", "hopper_stream", [span]),
         grid: Grid {
             blocks: shape.outputs.div_ceil(outputs),
-            threads: 128 * outputs.div_ceil(64) as u32 + 32,
+            threads: 128 * outputs.div_ceil(64) + 32,
             shared_bytes: slots * slot_bytes + beside,
         },
         ring: Some(Ring { outputs, rows: shape.rows, slots }),
@@ -151,7 +151,7 @@ fn hopper_tiles(shape: Shape, span: usize, processors: usize) -> Plan {
         kernel: kernel!(Hopper, "quant/hopper_tiles.cu", "hopper_tiles", [span]),
         grid: Grid {
             blocks: processors.min(shape.rows.div_ceil(rows) * shape.outputs.div_ceil(outputs)),
-            threads: 128 * (outputs as u32 / 64 + 1),
+            threads: 128 * (outputs / 64 + 1),
             shared_bytes: slots * ((outputs + rows) * BLOCK + BARRIER_BYTES) + TILE_ALIGNMENT,
         },
         ring: Some(HOPPER_TILES),

@@ -6,8 +6,7 @@ use std::iter;
 use super::plan::{Kind, Plan};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure};
-use crate::ops::sparse::csr::MAX_AXIS;
-use crate::xla::{Call, Host, Input, Output};
+use crate::xla::{Call, Host, Input, MAX_AXIS, Output};
 
 /// How many steps to run, how many the records' strides have counted, the clock, and the seed's two
 /// words. The start of each timed input follows.
@@ -128,15 +127,14 @@ impl<'a, Memory> Arguments<'a, Memory> {
         let (input_names, output_names, in_place) = names(&plan);
         let (inputs, outputs) = call.lists(&input_names, &output_names, in_place)?;
         let (real, members, totals) = (outputs[0].dtype(), outputs[0].vectors()?.0, plan.totals());
-        outputs[0].expect_dtype(&[DType::F32, DType::F64])?;
+        outputs[0].expect_dtype(&DType::REALS)?;
         ensure!((1..=MAX_AXIS).contains(&members), "a sweep must have 1 to {MAX_AXIS} members");
 
         let mut outputs = outputs.into_iter();
         let mut output = || outputs.next().expect("each name has a buffer");
         let mut updated = |width: usize| {
             let array = output();
-            array.expect_dtype(&[real])?;
-            array.expect_len(members.saturating_mul(width)).map(|()| array)
+            array.expect(real, members.saturating_mul(width)).map(|()| array)
         };
         let (variables, pending, remainder) =
             (updated(totals.variables)?, updated(totals.pending)?, updated(totals.pending)?);
@@ -173,8 +171,7 @@ impl<'a, Memory> Arguments<'a, Memory> {
                 Kind::Spikes => (DType::U32, record.len() / row),
                 Kind::Trace { .. } => (real, record.len() / row),
             };
-            record.expect_dtype(&[dtype])?;
-            record.expect_len(rows * row)?;
+            record.expect(dtype, rows * row)?;
             records.push(record);
         }
         Ok(Self {

@@ -10,10 +10,10 @@ use super::arguments::{Arguments, INTEGERS, Inputs};
 use super::interpreter::{At, Compiled, Interpreter, Neurons};
 use super::links::{Board, Delivery, Link};
 use super::plan::{Kind, Plan, Population, Probe, TILE};
-use super::real::Real;
 use super::signals::Recording;
 use crate::dtype::Element;
 use crate::error::Result;
+use crate::real::Real;
 use crate::simd::{mask_where, vectorized_widely};
 use crate::xla::{Host, Output, Pool, Relaxed};
 

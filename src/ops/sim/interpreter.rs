@@ -8,9 +8,9 @@ use super::assembler::Vectors;
 use super::fusion::Loops;
 use super::plan::TILE;
 use super::program::{Binary, Instruction, Program, Unary, Value};
-use super::real::Real;
 use super::schedule::{Pass, Place, Schedule, Work};
 use super::signals::{Recording, Tile, poisson};
+use crate::real::Real;
 
 #[repr(C, align(64))]
 struct Register<T>(Tile<T>);

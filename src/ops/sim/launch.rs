@@ -136,9 +136,8 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
     let board_at = totals.pending * size_of::<i64>();
     let queue_at = board_at + tables.board * real.size();
     let team_bytes = queue_at + room * 16;
-    let bytes = |array: &crate::xla::Output<Device>| array.len() * array.dtype().size();
-    ensure!(bytes(scratch) >= table_bytes + teams * team_bytes, "scratch is too small");
-    ensure!(bytes(barriers) == teams * BARRIER_BYTES, "barriers must have a row for each team");
+    ensure!(scratch.bytes() >= table_bytes + teams * team_bytes, "scratch is too small");
+    ensure!(barriers.bytes() == teams * BARRIER_BYTES, "barriers must have a row for each team");
     ensure!(inputs.units.width == totals.rings, "units must have one value for each ring");
     ensure!(room.max(tables.tiles) < 1 << 31, "the network is too large for one GPU");
 
@@ -153,7 +152,7 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
         let to = scratch.pointer().plus(k * WRITTEN_WORDS * size_of::<u64>());
         let mut words = Words { to, count: some.len() as u64, words: [0; WRITTEN_WORDS] };
         words.words[..some.len()].copy_from_slice(some);
-        gpu.launch(writer(), Grid::covering(1, WRITTEN_WORDS), &words)?;
+        gpu.launch(writer(), Grid::new(1, WRITTEN_WORDS), &words)?;
     }
     arguments.records.iter().chain([barriers]).try_for_each(|array| gpu.clear(array))?;
 
@@ -184,11 +183,7 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
         lanes_log2: lanes.ilog2(),
         cached_variables: most_variables as u32,
     };
-    let grid = Grid {
-        blocks: teams * team_size,
-        threads: (WARP * warps) as u32,
-        shared_bytes: sizes[cached],
-    };
+    let grid = Grid::new(teams * team_size, WARP * warps).sharing(sizes[cached]);
     let start = if team_size > 1 { Start::Together } else { Start::InOrder };
     gpu.launch_with(
         start,

@@ -7,10 +7,10 @@ use std::sync::atomic::AtomicU64;
 use super::arguments::{Entries, Matrix, Weights};
 use super::interpreter::Neurons;
 use super::plan::{Group, Population, Projection};
-use super::real::Real;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::simd::{mask_where, prefetch};
+use crate::real::Real;
+use crate::simd::{for_each_bit, mask_where, prefetch};
 use crate::xla::{Host, Relaxed};
 
 /// What a population shows the others of one step.
@@ -42,14 +42,6 @@ impl<T: Real> Board<T> {
                 }
             });
         }
-    }
-}
-
-#[inline(always)]
-fn for_each_bit(mut bits: u64, mut visit: impl FnMut(usize)) {
-    while bits != 0 {
-        visit(bits.trailing_zeros() as usize);
-        bits &= bits - 1;
     }
 }
 
@@ -87,9 +79,7 @@ struct Learning<'a, T: Real> {
 impl<T: Real> Learning<'_, T> {
     #[inline(always)]
     fn changed(&self, weight: T, change: &T::Cell) -> T {
-        let (sum, [low, high]) = (weight + T::load(change), self.bounds);
-        let sum = if sum >= low || sum.is_nan() { sum } else { low };
-        if sum <= high || sum.is_nan() { sum } else { high }
+        (weight + T::load(change)).clipped(self.bounds)
     }
 }
 

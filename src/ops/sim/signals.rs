@@ -3,8 +3,8 @@
 use std::array;
 
 use super::plan::{TILE, Timed};
-use super::real::Real;
 use crate::ops::threefry::threefry;
+use crate::real::Real;
 
 pub type Tile<T> = [T; TILE];
 
@@ -55,7 +55,7 @@ pub fn poisson<T: Real>(
         let lanes = |tile: &Tile<T>| -> [T; LANES] { array::from_fn(|i| tile[start + i]) };
         let (means, mut chances, mut rests) = (lanes(means), lanes(of_none), lanes(of_some));
         for i in 0..LANES {
-            rests[i] = rests[i] - T::from_word(words[start + i]) * tiny;
+            rests[i] = rests[i] - T::of(words[start + i]) * tiny;
             out[i] = rests[i] * T::zero();
         }
         let mut k = T::one();

@@ -24,7 +24,7 @@ impl Array {
     }
 
     pub fn output(array: &Output<Device>, members: usize) -> Self {
-        let stride = (array.len() / members * array.dtype().size()) as u64;
+        let stride = (array.bytes() / members) as u64;
         Self { address: array.pointer().address() as u64, stride }
     }
 }

@@ -5,10 +5,7 @@ use std::ops::Range;
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure};
 use crate::simd::for_each_nonzero;
-use crate::xla::{Device, DevicePointer, Host, Input};
-
-/// The limit on rows, columns and vectors in a batch.
-pub const MAX_AXIS: usize = i32::MAX as usize;
+use crate::xla::{Device, DevicePointer, Host, Input, MAX_AXIS};
 
 pub struct Structure<'a, Memory> {
     pub indices: Input<'a, Memory>,

@@ -5,7 +5,7 @@ use super::spikes::{DeviceSpikes, Spikes};
 use crate::cuda::{Gpu, Grid};
 use crate::xla::Device;
 
-const THREADS: u32 = 256;
+const THREADS: usize = 256;
 const CHUNK: usize = 2048;
 
 // Six blocks fit a multiprocessor, so both kinds start at once.
@@ -44,5 +44,5 @@ pub fn plan(structure: &Structure<Device>, spikes: Spikes<Device>, gpu: &Gpu) ->
         chunk_blocks: chunk_blocks as u32,
         group_shift: group.ilog2(),
     };
-    (events, Grid { blocks: chunk_blocks + source_blocks, threads: THREADS, shared_bytes: 0 })
+    (events, Grid::new(chunk_blocks + source_blocks, THREADS))
 }

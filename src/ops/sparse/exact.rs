@@ -39,10 +39,9 @@ impl Exact {
         [sums, findings, digits]: [&Output<Device>; 3],
         gpu: &Gpu,
     ) -> Result<Self> {
-        sums.expect_dtype(&[DType::F32, DType::F64])?;
+        sums.expect_dtype(&DType::REALS)?;
         findings.expect_dtype(&[DType::U32])?;
-        digits.expect_dtype(&[DType::U32])?;
-        digits.expect_len(4 * sums.len())?;
+        digits.expect(DType::U32, 4 * sums.len())?;
         ensure!(findings.len() >= FINDING_WORDS, "a survey needs room for its findings");
         let wanted = sums.len().max(by_target.spikes.buffer.len()).div_ceil(BLOCK_VALUES);
         let blocks = wanted.min(findings.len() / FINDING_WORDS);
@@ -57,11 +56,7 @@ impl Exact {
                 ..Destination::new(sums)
             },
         };
-        gpu.launch(
-            kernel("survey", by_target.types()),
-            Grid::covering(blocks * THREADS, THREADS),
-            &exact,
-        )?;
+        gpu.launch(kernel("survey", by_target.types()), Grid::new(blocks, THREADS), &exact)?;
         Ok(exact)
     }
 

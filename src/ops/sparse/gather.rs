@@ -83,7 +83,6 @@ pub fn launch(
 
     let filter =
         Filter { spikes: product.spikes.on_device(), bits: scratch.pointer(), words: words as u32 };
-    let threads = THREADS as u32;
     if words > 0 {
         let grid = Grid::covering(vectors * words * 32, THREADS);
         gpu.launch(filter_kernel(product.spikes.dtype()), grid, &filter)?;
@@ -99,7 +98,7 @@ pub fn launch(
         let bits = if short.high.len() > 0 { 18 } else { 16 };
         takes_short_columns(product.types())
             && structure.columns < 1 << bits
-            && short.low.pointer().address().is_multiple_of(16)
+            && short.low.is_aligned()
     });
     let parameters = Parameters {
         csr: structure.on_device(),
@@ -111,8 +110,7 @@ pub fn launch(
         span,
         blocks_per_vector: blocks_per_vector as u32,
     };
-    let grid =
-        Grid { blocks: vectors * blocks_per_vector, threads, shared_bytes: 4 * words.max(1) };
+    let grid = Grid::new(vectors * blocks_per_vector, THREADS).sharing(4 * words.max(1));
     let start = if words > 0 { Start::Early } else { Start::InOrder };
     gpu.launch_with(
         start,

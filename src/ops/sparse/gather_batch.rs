@@ -14,6 +14,7 @@ use super::turn::{BLOCK, Turn, turn};
 use crate::cuda::{Gpu, Kernel, Start, source};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
+use crate::ops::pieces::pieces;
 use crate::simd::{prefetch, vectorized};
 use crate::xla::{Device, DevicePointer, Host, Output, Pool, Tile, tiles};
 
@@ -133,8 +134,8 @@ impl<W: Weight<A>, A: Sum, const L: usize> Slab<'_, W, A, L> {
         let mut entries =
             self.csr.offset(rows.start)..self.csr.offset(rows.end).max(self.csr.offset(rows.start));
         let mut totals = [[A::default(); L]; BLOCK];
-        for first in rows.clone().step_by(BLOCK) {
-            let totals = &mut totals[..BLOCK.min(rows.end - first)];
+        for block in pieces(rows.clone(), BLOCK) {
+            let (first, totals) = (block.start, &mut totals[..block.len()]);
             for (row, total) in iter::zip(first.., &mut *totals) {
                 *total = self.sum_row(self.csr.take_row(row, &mut entries));
             }

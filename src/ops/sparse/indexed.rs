@@ -4,7 +4,7 @@
 //! which wins once `busy_from` thousandths of the sources are active. Whatever is not given is empty,
 //! and `jax_ops/_sparse/plan.py` decides what to give.
 
-use super::csr::{MAX_AXIS, Structure};
+use super::csr::Structure;
 use super::destination::{Destination, Gate, When};
 use super::exact::{self, Exact};
 use super::gather::{self, Gather};
@@ -16,7 +16,7 @@ use super::spikes::Spikes;
 use super::turn::{self, Turn};
 use crate::cuda::{Gpu, Kernel};
 use crate::error::{Result, ensure};
-use crate::xla::{Call, Device, Host, Input, Op, Output, Pool};
+use crate::xla::{Call, Device, Host, Input, MAX_AXIS, Op, Output, Pool};
 
 /// A `busy_from` that no activity reaches. The matrix by target then serves only exact sums.
 const NEVER: usize = 1001;

@@ -1,8 +1,6 @@
 //! The arithmetic of the CPU kernels.
 
-use crate::dtype::{Bool, DType, Element};
-
-pub const FLOAT_SUMS: [DType; 2] = [DType::F32, DType::F64];
+use crate::dtype::{Bool, Element};
 
 /// A type that products are summed in. Integers wrap, as they do in XLA and on the GPU.
 pub trait Sum: Element + From<u8> {

@@ -6,10 +6,10 @@ use std::{array, iter};
 
 use super::csr::{Csr, Structure, column};
 use super::events::{self, Events};
-use super::number::{FLOAT_SUMS, Spike, Sum};
+use super::number::{Spike, Sum};
 use super::spikes::Spikes;
 use crate::cuda::{Gpu, Kernel, source};
-use crate::dtype::{Bool, DType};
+use crate::dtype::{Bool, DType, with_type};
 use crate::error::{Result, ensure};
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
 
@@ -39,7 +39,7 @@ impl<'a, Memory: Copy> Sides<'a, Memory> {
         let structure = Structure::new(indices, indptr, left.sizes(), right.sizes())?;
         let (entries, (_, got)) = (structure.entries, sums.vectors()?);
         ensure!(got == entries, "sums must have {entries} values, got {got}");
-        sums.expect_dtype(&FLOAT_SUMS)?;
+        sums.expect_dtype(&DType::REALS)?;
         left.buffer.expect_dtype(&[DType::Bool, DType::U32, sums.dtype()])?;
         right.buffer.expect_dtype(&[DType::Bool, DType::U32, sums.dtype()])?;
         Ok(Self { structure, left, right })
@@ -94,7 +94,7 @@ impl Op for Outer {
     fn kernels() -> Vec<Kernel> {
         let sides = |sum| [DType::Bool, sum];
         let types = |sum| sides(sum).map(|left| sides(sum).map(|right| [left, right, sum]));
-        FLOAT_SUMS.into_iter().flat_map(types).flatten().map(kernel).collect()
+        DType::REALS.into_iter().flat_map(types).flatten().map(kernel).collect()
     }
 }
 
@@ -113,26 +113,12 @@ pub trait CpuOuter {
 impl Sides<'_, Host> {
     pub fn run(self, kernel: impl CpuOuter, sums: Output<Host>, pool: &Pool) -> Result<()> {
         sums.expect_len(self.structure.entries)?;
-        match sums.dtype() {
-            DType::F64 => self.sum_in::<f64>(kernel, sums.into_slice()?, pool),
-            _ => self.sum_in::<f32>(kernel, sums.into_slice()?, pool),
-        }
-    }
-
-    fn sum_in<A: Sum>(self, kernel: impl CpuOuter, sums: &mut [A], pool: &Pool) -> Result<()> {
         let (csr, left, right) = (self.structure.on_host()?, self.left.buffer, self.right.buffer);
-        match (left.dtype(), right.dtype()) {
-            (DType::Bool, DType::Bool) => {
-                kernel.run::<Bool, Bool, A>(csr, left.slice()?, right.slice()?, sums, pool)
-            }
-            (DType::Bool, _) => {
-                kernel.run::<Bool, A, A>(csr, left.slice()?, right.slice()?, sums, pool)
-            }
-            (_, DType::Bool) => {
-                kernel.run::<A, Bool, A>(csr, left.slice()?, right.slice()?, sums, pool)
-            }
-            _ => kernel.run::<A, A, A>(csr, left.slice()?, right.slice()?, sums, pool),
-        }
+        with_type!(sums.dtype(), A in [f32, f64] => {
+            with_type!(left.dtype(), L in [Bool, A] => with_type!(right.dtype(), R in [Bool, A] => {
+                kernel.run::<L, R, A>(csr, left.slice()?, right.slice()?, sums.into_slice()?, pool)
+            }))
+        })
     }
 }
 

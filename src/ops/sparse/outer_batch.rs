@@ -7,9 +7,9 @@
 
 use std::{array, hint::black_box, iter};
 
-use super::csr::{Csr, MAX_AXIS, column};
+use super::csr::{Csr, column};
 use super::destination::{Destination, Gate};
-use super::number::{FLOAT_SUMS, Spike, Sum, count_active};
+use super::number::{Spike, Sum, count_active};
 use super::outer::{self, CpuOuter, Sides};
 use super::spikes::{DeviceSpikes, Spikes};
 use super::tasks::{self, TEAM, Tasks};
@@ -19,7 +19,7 @@ use crate::cuda::{Gpu, Grid, Kernel, source};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::simd::vectorized;
-use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
+use crate::xla::{Call, Device, DevicePointer, Host, Input, MAX_AXIS, Op, Output, Pool};
 
 /// Entries that a team of the CUDA kernel takes at a time.
 const PASS: usize = 4 * TEAM;
@@ -150,7 +150,7 @@ impl Op for OuterBatch {
     }
 
     fn kernels() -> Vec<Kernel> {
-        FLOAT_SUMS
+        DType::REALS
             .into_iter()
             .flat_map(|sum| [kernel(DType::Bool, sum), kernel(sum, sum), adding_kernel(sum)])
             .chain([DType::U16, DType::I32].map(tile_kernel))

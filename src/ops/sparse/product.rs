@@ -6,7 +6,7 @@ use num_traits::AsPrimitive;
 use super::csr::{Csr, Structure};
 use super::number::{Spike, Sum, active_thousandths};
 use super::spikes::Spikes;
-use crate::dtype::{Bool, DType, Element};
+use crate::dtype::{Bool, DType, Element, with_type};
 use crate::error::{Error, Result, ensure};
 use crate::simd::prefetch;
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Output, Pool};
@@ -47,11 +47,7 @@ impl<'a, Memory: Copy> Product<'a, Memory> {
         spikes: Spikes<'a, Memory>,
         sum: DType,
     ) -> Result<Self> {
-        let (entries, weights) = (structure.entries, data.len());
-        ensure!(
-            [1, entries].contains(&weights),
-            "data must have 1 or {entries} values, got {weights}"
-        );
+        data.expect_either_len(1, structure.entries)?;
         let product = Self { structure, data, positions: None, short_columns: None, spikes, sum };
         let types = product.types();
         ensure!(all_types().any(|known| known == types), "no kernel has the types {types:?}");
@@ -80,8 +76,7 @@ impl<'a, Memory: Copy> Product<'a, Memory> {
         if self.data.len() == 1 {
             return Ok(self);
         }
-        positions.expect_dtype(&[DType::I32])?;
-        positions.expect_len(self.structure.entries)?;
+        positions.expect(DType::I32, self.structure.entries)?;
         Ok(Self { positions: Some(positions), ..self })
     }
 
@@ -90,11 +85,9 @@ impl<'a, Memory: Copy> Product<'a, Memory> {
         if short.low.len() == 0 {
             return Ok(self);
         }
-        short.low.expect_dtype(&[DType::U16])?;
-        short.low.expect_len(self.structure.entries)?;
+        short.low.expect(DType::U16, self.structure.entries)?;
         if short.high.len() > 0 {
-            short.high.expect_dtype(&[DType::U16])?;
-            short.high.expect_len(self.structure.entries / 8)?;
+            short.high.expect(DType::U16, self.structure.entries / 8)?;
         }
         Ok(Self { short_columns: Some(short), ..self })
     }
@@ -190,12 +183,7 @@ pub trait CpuKernel {
 impl Product<'_, Host> {
     pub fn active_thousandths(&self) -> Result<usize> {
         let spikes = self.spikes.buffer;
-        Ok(match spikes.dtype() {
-            DType::F32 => active_thousandths(spikes.slice::<f32>()?),
-            DType::F64 => active_thousandths(spikes.slice::<f64>()?),
-            DType::I32 => active_thousandths(spikes.slice::<i32>()?),
-            _ => active_thousandths(spikes.slice::<Bool>()?),
-        })
+        with_type!(spikes.dtype(), S in [Bool, f32, f64, i32] => spikes.slice::<S>().map(active_thousandths))
     }
 
     fn run_as<W: Weight<A>, S: Spike<A>, A: Sum>(

@@ -12,6 +12,7 @@ use super::product::{CpuKernel, DeviceWeights, Product, Sources, Weight, Weights
 use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::ops::pieces::pieces;
 use crate::simd::prefetch;
 use crate::xla::{Call, Device, Host, Op, Output, Pool};
 
@@ -199,9 +200,9 @@ impl<W: Copy + Sync> Matrix<'_, W> {
             }
             // These weights lie far apart. A short loop keeps many of their reads under way.
             Weights::Placed(_) => {
-                for first in entries.clone().step_by(LINE) {
+                for line in pieces(entries.clone(), LINE) {
                     fetch_line();
-                    for entry in first..entries.end.min(first + LINE) {
+                    for entry in line {
                         let weight =
                             self.weights.fetching(entry, (entry + 2 * LINE).min(entries.end - 1));
                         add(self.csr.indices[entry], spike.scale(weight.as_()));

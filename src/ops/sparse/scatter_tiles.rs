@@ -2,7 +2,7 @@
 
 use super::destination::{Destination, variants};
 use super::product::{DeviceWeights, Product, all_types};
-use super::tiles::{self, Tiling, is_aligned};
+use super::tiles::{self, Tiling};
 use super::turn::Turn;
 use crate::cuda::{Gpu, Kernel, Start, source};
 use crate::dtype::DType;
@@ -44,8 +44,8 @@ pub fn launch(
     turn: Option<Turn>,
     gpu: &Gpu,
 ) -> Result<bool> {
-    if product.sum == DType::F64 || !product.positions.iter().chain([&product.data]).all(is_aligned)
-    {
+    let is_aligned = product.positions.iter().chain([&product.data]).all(|x| x.is_aligned());
+    if product.sum == DType::F64 || !is_aligned {
         return Ok(false);
     }
     let indices = product.short_columns.map_or(product.structure.indices, |short| short.low);

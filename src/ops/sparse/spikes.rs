@@ -53,15 +53,14 @@ pub struct DeviceSpikes {
 
 impl Spikes<'_, Device> {
     pub fn on_device(&self) -> DeviceSpikes {
-        let data = self.buffer.pointer();
         DeviceSpikes {
-            data,
+            data: self.buffer.pointer(),
             stride: self.stride,
             vectors: self.vectors as u32,
             size: self.size as u32,
             shift: if self.buffer.dtype() == DType::U32 { 3 } else { 0 },
             is_graded: self.dtype() != DType::Bool,
-            is_aligned: data.address().is_multiple_of(16) && self.size.is_multiple_of(16),
+            is_aligned: self.buffer.is_aligned() && self.size.is_multiple_of(16),
         }
     }
 }

@@ -5,7 +5,7 @@ use super::spikes::{DeviceSpikes, Spikes};
 use crate::cuda::{Gpu, Grid};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
-use crate::xla::{Device, DevicePointer, Input};
+use crate::xla::{Device, DevicePointer, Input, MAX_AXIS};
 
 const THREADS: usize = 1024;
 /// The kernel's lists, and what the driver keeps for a block.
@@ -68,18 +68,13 @@ fn choose(
         .filter(|shape| {
             run(shape) >= LEAST_RUN
                 && rows * run(shape) >= least_entries
-                && vectors * shape.tiles <= i32::MAX as usize
+                && vectors * shape.tiles <= MAX_AXIS
         })
         .min_by_key(|shape| {
             let sources = rows.div_ceil(shape.parts) * (run(shape) + RUN_COST) / ASSUMED_SILENCE;
             let waves = (vectors * shape.tiles * shape.parts).div_ceil(slots);
             waves.saturating_mul(BLOCK_COST + shape.width * TARGET_COST + sources)
         })
-}
-
-/// Whether it can be read four values at a time.
-pub fn is_aligned(array: &Input<Device>) -> bool {
-    array.pointer().address().is_multiple_of(16)
 }
 
 /// For tiles with `column_bytes` for each column, and `least_entries` or more on average. `None` if
@@ -99,11 +94,10 @@ pub fn plan(
     let pieces = cuts.len() / rows + 1;
     indices.expect_dtype(&[DType::U16, DType::I32])?;
     indices.expect_len(entries)?;
-    cuts.expect_dtype(&[DType::I32])?;
-    cuts.expect_len((pieces - 1) * rows)?;
+    cuts.expect(DType::I32, (pieces - 1) * rows)?;
     let covered = columns.div_ceil(columns.div_ceil(pieces).next_power_of_two());
     ensure!(covered == pieces, "{columns} columns cannot be in {pieces} pieces");
-    if !(least_entries > 0 && is_aligned(&indices) && (4..=i32::MAX as usize).contains(&entries)) {
+    if !(least_entries > 0 && indices.is_aligned() && (4..=MAX_AXIS).contains(&entries)) {
         return Ok(None);
     }
     let room = gpu.most_shared_bytes().saturating_sub(OTHER_SHARED_BYTES).min(MOST_TILE_BYTES);
@@ -119,11 +113,8 @@ pub fn plan(
             width: shape.width as u32,
             parts: shape.parts as u32,
         };
-        let grid = Grid {
-            blocks: vectors * shape.tiles * shape.parts,
-            threads: THREADS as u32,
-            shared_bytes: (shape.width.next_multiple_of(32) + 32) * column_bytes,
-        };
+        let bytes = (shape.width.next_multiple_of(32) + 32) * column_bytes;
+        let grid = Grid::new(vectors * shape.tiles * shape.parts, THREADS).sharing(bytes);
         (tiling, grid)
     }))
 }

@@ -6,17 +6,13 @@ use half::{bf16, f16};
 
 use super::ring::{DeviceRing, Ring};
 use crate::cuda::{Gpu, Grid, Kernel, source};
-use crate::dtype::{DType, Element};
+use crate::dtype::{DType, Element, with_type};
 use crate::error::Result;
-use crate::ops::sparse::csr::MAX_AXIS;
-use crate::xla::{Call, Device, DevicePointer, Host, Op, Output, Pool};
+use crate::xla::{Call, Device, DevicePointer, Host, MAX_AXIS, Op, Output, Pool};
 
 const THREADS: usize = 256;
 /// Targets that a thread takes.
 const DEPTH: usize = 4;
-
-/// The GPU moves values as these, by their size.
-const WORDS: [DType; 3] = [DType::U16, DType::U32, DType::U64];
 
 pub struct Arrivals;
 
@@ -27,8 +23,7 @@ fn arguments<Memory>(call: Call<Memory>) -> Result<(Ring<Memory>, [Output<Memory
     let ([step], [sums, arrived]) = call.buffers(["step"], ["ring", "arrived"], 1)?;
     let ring = Ring::new(&sums, step, slots)?;
     sums.expect_dtype(&[F16, BF16, F32, F64, I32, I64])?;
-    arrived.expect_dtype(&[sums.dtype()])?;
-    arrived.expect_len(ring.vectors * ring.targets)?;
+    arrived.expect(sums.dtype(), ring.vectors * ring.targets)?;
     Ok((ring, [sums, arrived]))
 }
 
@@ -63,14 +58,7 @@ impl Op for Arrivals {
 
     fn cpu(call: Call<Host>, _: &Pool) -> Result<()> {
         let (ring, outputs) = arguments(call)?;
-        match outputs[0].dtype() {
-            DType::F16 => take::<f16>(ring, outputs),
-            DType::BF16 => take::<bf16>(ring, outputs),
-            DType::F32 => take::<f32>(ring, outputs),
-            DType::F64 => take::<f64>(ring, outputs),
-            DType::I32 => take::<i32>(ring, outputs),
-            _ => take::<i64>(ring, outputs),
-        }
+        with_type!(outputs[0].dtype(), T in [f16, bf16, f32, f64, i32, i64] => take::<T>(ring, outputs))
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
@@ -81,12 +69,11 @@ impl Op for Arrivals {
             arrived: arrived.pointer(),
             blocks_per_vector: blocks as u32,
         };
-        let word = WORDS[sums.dtype().size().ilog2() as usize - 1];
-        let grid = Grid::covering(ring.vectors * blocks * THREADS, THREADS);
-        gpu.launch(kernel(word), grid, &parameters)
+        let grid = Grid::new(ring.vectors * blocks, THREADS);
+        gpu.launch(kernel(sums.dtype().unsigned()), grid, &parameters)
     }
 
     fn kernels() -> Vec<Kernel> {
-        WORDS.map(kernel).to_vec()
+        [DType::U16, DType::U32, DType::U64].map(kernel).to_vec()
     }
 }

@@ -7,14 +7,15 @@ use super::ring::{Delays, DeviceDelays, DeviceRing, ReadDelays, Ring};
 use crate::cuda::{Gpu, Grid, Kernel, source};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
-use crate::ops::sparse::csr::{Csr, MAX_AXIS, Structure};
+use crate::ops::pieces::pieces;
+use crate::ops::sparse::csr::{Csr, Structure};
 use crate::ops::sparse::events::{self, Events};
 use crate::ops::sparse::number::{Spike, Sum};
 use crate::ops::sparse::parts::for_each_vector;
 use crate::ops::sparse::product::{CpuKernel, DeviceWeights, Product, Weight, Weights, all_types};
 use crate::ops::sparse::spikes::Spikes;
 use crate::simd::prefetch;
-use crate::xla::{Call, Device, Host, Input, Op, Output, Pool};
+use crate::xla::{Call, Device, Host, Input, MAX_AXIS, Op, Output, Pool};
 
 /// Entries whose places the CPU works out, and starts to fetch, before it adds to any.
 const STAGE: usize = 128;
@@ -30,24 +31,26 @@ struct Arguments<'a, Memory> {
     sums: Output<'a, Memory>,
 }
 
-fn arguments<Memory: Copy>(call: Call<Memory>) -> Result<Arguments<Memory>> {
-    let (sources, slots) = (call.size("sources", 1..=MAX_AXIS)?, call.size("slots", 1..=MAX_AXIS)?);
-    let names = ["data", "spikes", "step", "delays", "indices", "indptr", "positions"];
-    let ([data, spikes, step, delays, indices, indptr, positions], [sums, _]) =
-        call.buffers(names, ["ring", "mark"], 1)?;
-    let (spikes, ring) = (Spikes::new(spikes, sources)?, Ring::new(&sums, step, slots)?);
-    let (from, to) = (spikes.sizes(), (ring.vectors, ring.targets));
-    let structure = if positions.len() == 0 {
-        Structure::new(indices, indptr, from, to)?
-    } else {
-        positions.expect_dtype(&[DType::I32])?;
-        positions.expect_len(indices.len())?;
-        Structure::new(indices, indptr, to, from)?
-    };
-    ensure!(!structure.has_no_work(), "the matrix must not be empty");
-    let delays = Delays::new(delays, structure.entries, slots)?;
-    let product = Product::new(structure, data, spikes, sums.dtype())?;
-    Ok(Arguments { product, positions, delays, ring, sums })
+impl<'a, Memory: Copy> Arguments<'a, Memory> {
+    fn new(call: Call<'a, Memory>) -> Result<Self> {
+        let (sources, slots) =
+            (call.size("sources", 1..=MAX_AXIS)?, call.size("slots", 1..=MAX_AXIS)?);
+        let names = ["data", "spikes", "step", "delays", "indices", "indptr", "positions"];
+        let ([data, spikes, step, delays, indices, indptr, positions], [sums, _]) =
+            call.buffers(names, ["ring", "mark"], 1)?;
+        let (spikes, ring) = (Spikes::new(spikes, sources)?, Ring::new(&sums, step, slots)?);
+        let (from, to) = (spikes.sizes(), (ring.vectors, ring.targets));
+        let structure = if positions.len() == 0 {
+            Structure::new(indices, indptr, from, to)?
+        } else {
+            positions.expect(DType::I32, indices.len())?;
+            Structure::new(indices, indptr, to, from)?
+        };
+        ensure!(!structure.has_no_work(), "the matrix must not be empty");
+        let delays = Delays::new(delays, structure.entries, slots)?;
+        let product = Product::new(structure, data, spikes, sums.dtype())?;
+        Ok(Self { product, positions, delays, ring, sums })
+    }
 }
 
 /// `Delay` in the kernel.
@@ -72,20 +75,20 @@ impl Op for Delay {
     const NAME: &'static str = "deliver_delayed";
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        let Arguments { product, positions, delays, ring, sums } = arguments(call)?;
+        let Arguments { product, positions, delays, ring, sums } = Arguments::new(call)?;
         positions.expect_len(0)?;
         product.run(OnCpu { ring, read_delays: delays.reader()? }, sums, pool)
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let Arguments { mut product, positions, delays, ring, sums } = arguments(call)?;
+        let Arguments { mut product, positions, delays, ring, sums } = Arguments::new(call)?;
         let (events, mut grid) = events::plan(&product.structure, product.spikes, gpu);
         let mut kernel = by_events(product.types());
         if positions.len() > 0 {
             // Even a shared weight needs them here, for the delays.
             product.positions = Some(positions);
             kernel = in_order(product.types());
-            grid = Grid::covering(32 * ring.vectors * ring.targets, grid.threads as usize);
+            grid = Grid::covering(32 * ring.vectors * ring.targets, grid.threads);
         }
         let parameters = Parameters {
             events,
@@ -135,8 +138,7 @@ impl CpuKernel for OnCpu<'_> {
         for_each_vector(spikes, csr.rows, all.len(), sums, pool, |vector, spikes, sums| {
             let (now, mut places) = (now(vector) as u32, [0; STAGE]);
             csr.for_each_event(spikes, all.clone(), |spike, entries| {
-                for first in entries.clone().step_by(STAGE) {
-                    let staged = first..entries.end.min(first + STAGE);
+                for staged in pieces(entries, STAGE) {
                     let places = &mut places[..staged.len()];
                     self.find_places(&csr, staged.clone(), now, places);
                     places.iter().filter_map(|&place| sums.get(place as usize)).for_each(prefetch);

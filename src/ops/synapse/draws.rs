@@ -1,8 +1,7 @@
 //! The entries of a procedural matrix, as `jax_ops/_synapse/draws.py` describes them.
 
-use num_traits::{AsPrimitive, Float};
-
 use crate::ops::threefry::threefry;
+use crate::real::Real;
 use crate::simd::vectorized;
 
 /// Entries that are drawn at a time.
@@ -16,10 +15,7 @@ pub struct Draws<A> {
     pub outdegree: usize,
 }
 
-impl<A: Float + 'static> Draws<A>
-where
-    f32: AsPrimitive<A>,
-{
+impl<A: Real> Draws<A> {
     /// Calls `visit` with the column and the weight of each entry of a row, in order.
     #[inline]
     pub fn for_each_entry(&self, row: usize, mut visit: impl FnMut(usize, A)) {
@@ -46,6 +42,6 @@ where
         let scaled = |bits: u32| u64::from(bits) * u64::from(self.columns);
         let column = (scaled(high) + (scaled(rest & 0xff00_0000) >> 32)) >> 32;
         let share = (rest & 0xff_ffff) as i32 as f32 / (1 << 24) as f32;
-        (column as u32, self.low + self.spread * share.as_())
+        (column as u32, self.low + self.spread * A::of(share))
     }
 }

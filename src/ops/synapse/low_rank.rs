@@ -3,15 +3,15 @@
 use std::{array, iter};
 
 use crate::cuda::{Gpu, Kernel, source};
-use crate::dtype::{Bool, DType};
+use crate::dtype::{Bool, DType, with_type};
 use crate::error::{Result, ensure};
-use crate::ops::sparse::csr::{MAX_AXIS, Structure, column};
+use crate::ops::sparse::csr::{Structure, column};
 use crate::ops::sparse::events::{self, Events};
-use crate::ops::sparse::number::{FLOAT_SUMS, Spike, Sum};
+use crate::ops::sparse::number::{Spike, Sum};
 use crate::ops::sparse::parts::share_sources;
 use crate::ops::sparse::spikes::Spikes;
 use crate::simd::{for_each_nonzero, prefetch};
-use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
+use crate::xla::{Call, Device, DevicePointer, Host, Input, MAX_AXIS, Op, Output, Pool};
 
 /// Entries by which the CPU fetches factors ahead.
 const AHEAD: usize = 8;
@@ -29,20 +29,21 @@ struct Arguments<'a, Memory> {
     scratch: Output<'a, Memory>,
 }
 
-fn arguments<Memory: Copy>(call: Call<Memory>) -> Result<Arguments<Memory>> {
-    let ([left, right, spikes, indices, indptr], [sums, scratch]) =
-        call.buffers(["left", "right", "spikes", "indices", "indptr"], ["sums", "scratch"], 1)?;
-    let (rows, rank) = left.vectors()?;
-    let spikes = Spikes::new(spikes, rows)?;
-    let structure = Structure::new(indices, indptr, spikes.sizes(), sums.vectors()?)?;
-    ensure!(!structure.has_no_work(), "the matrix must not be empty");
-    ensure!((1..MAX_AXIS / 2).contains(&rank), "the rank must not be {rank}");
-    sums.expect_dtype(&FLOAT_SUMS)?;
-    left.expect_dtype(&[sums.dtype()])?;
-    right.expect_dtype(&[sums.dtype()])?;
-    right.expect_len(structure.columns * rank)?;
-    spikes.buffer.expect_dtype(&[DType::Bool, DType::U32, sums.dtype()])?;
-    Ok(Arguments { structure, spikes, left, right, rank, sums, scratch })
+impl<'a, Memory: Copy> Arguments<'a, Memory> {
+    fn new(call: Call<'a, Memory>) -> Result<Self> {
+        let ([left, right, spikes, indices, indptr], [sums, scratch]) =
+            call.buffers(["left", "right", "spikes", "indices", "indptr"], ["sums", "scratch"], 1)?;
+        let (rows, rank) = left.vectors()?;
+        let spikes = Spikes::new(spikes, rows)?;
+        let structure = Structure::new(indices, indptr, spikes.sizes(), sums.vectors()?)?;
+        ensure!(!structure.has_no_work(), "the matrix must not be empty");
+        ensure!((1..MAX_AXIS / 2).contains(&rank), "the rank must not be {rank}");
+        sums.expect_dtype(&DType::REALS)?;
+        left.expect_dtype(&[sums.dtype()])?;
+        right.expect(sums.dtype(), structure.columns * rank)?;
+        spikes.buffer.expect_dtype(&[DType::Bool, DType::U32, sums.dtype()])?;
+        Ok(Self { structure, spikes, left, right, rank, sums, scratch })
+    }
 }
 
 /// `LowRank` in the kernel.
@@ -64,17 +65,14 @@ impl Op for LowRank {
     const NAME: &'static str = "low_rank_scatter";
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        let arguments = arguments(call)?;
-        match (arguments.spikes.dtype(), arguments.sums.dtype()) {
-            (DType::Bool, DType::F64) => arguments.run::<Bool, f64>(pool),
-            (DType::Bool, _) => arguments.run::<Bool, f32>(pool),
-            (_, DType::F64) => arguments.run::<f64, f64>(pool),
-            _ => arguments.run::<f32, f32>(pool),
-        }
+        let arguments = Arguments::new(call)?;
+        with_type!(arguments.sums.dtype(), A in [f32, f64] => {
+            with_type!(arguments.spikes.dtype(), S in [Bool, A] => arguments.run::<S, A>(pool))
+        })
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let Arguments { structure, spikes, left, right, rank, sums, .. } = arguments(call)?;
+        let Arguments { structure, spikes, left, right, rank, sums, .. } = Arguments::new(call)?;
         let (events, grid) = events::plan(&structure, spikes, gpu);
         let parameters = Parameters {
             events,
@@ -87,7 +85,7 @@ impl Op for LowRank {
     }
 
     fn kernels() -> Vec<Kernel> {
-        FLOAT_SUMS
+        DType::REALS
             .into_iter()
             .flat_map(|sum| [[DType::Bool, sum], [sum, sum]])
             .map(kernel)

@@ -1,17 +1,15 @@
 //! Products with a matrix whose entries are drawn again whenever they are needed.
 
-use num_traits::{AsPrimitive, Float};
-
 use super::draws::Draws;
 use crate::cuda::{Gpu, Grid, Kernel, source};
-use crate::dtype::{Bool, DType};
+use crate::dtype::{Bool, DType, with_type};
 use crate::error::{Result, ensure};
-use crate::ops::sparse::csr::MAX_AXIS;
-use crate::ops::sparse::number::{FLOAT_SUMS, Spike, Sum};
+use crate::ops::sparse::number::{Spike, Sum};
 use crate::ops::sparse::parts::share_sources;
 use crate::ops::sparse::spikes::{DeviceSpikes, Spikes};
+use crate::real::Real;
 use crate::simd::for_each_nonzero;
-use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
+use crate::xla::{Call, Device, DevicePointer, Host, Input, MAX_AXIS, Op, Output, Pool};
 
 const THREADS: usize = 256;
 /// The most entries of a row that one block takes.
@@ -39,24 +37,28 @@ struct Arguments<'a, Memory> {
     scratch: Output<'a, Memory>,
 }
 
-fn arguments<Memory: Copy>(call: Call<Memory>) -> Result<Arguments<Memory>> {
-    let size = |name| call.size(name, 1..=MAX_AXIS);
-    let (sources, outdegree, scatter) =
-        (size("sources")?, size("outdegree")?, call.flag("scatter")?);
-    let ([weights, spikes, seed], [sums, scratch]) =
-        call.buffers(["weights", "spikes", "seed"], ["sums", "scratch"], 1)?;
-    let (spikes, (_, targets)) = (Spikes::new(spikes, sources)?, sums.vectors()?);
-    let sizes = [spikes.vectors, targets];
-    ensure!(sizes.iter().all(|size| (1..=MAX_AXIS).contains(size)), "sums must not be {sizes:?}");
-    sums.expect_len(spikes.vectors * targets)?;
-    sums.expect_dtype(&FLOAT_SUMS)?;
-    spikes.buffer.expect_dtype(&[DType::Bool, DType::U32, sums.dtype()])?;
-    weights.expect_dtype(&[sums.dtype()])?;
-    weights.expect_len(weights.len().clamp(1, 2))?;
-    seed.expect_dtype(&[DType::U32])?;
-    seed.expect_len(2)?;
-    let (rows, columns) = if scatter { (sources, targets) } else { (targets, sources) };
-    Ok(Arguments { seed, weights, spikes, rows, columns, outdegree, scatter, sums, scratch })
+impl<'a, Memory: Copy> Arguments<'a, Memory> {
+    fn new(call: Call<'a, Memory>) -> Result<Self> {
+        let size = |name| call.size(name, 1..=MAX_AXIS);
+        let (sources, outdegree, scatter) =
+            (size("sources")?, size("outdegree")?, call.flag("scatter")?);
+        let ([weights, spikes, seed], [sums, scratch]) =
+            call.buffers(["weights", "spikes", "seed"], ["sums", "scratch"], 1)?;
+        let (spikes, (_, targets)) = (Spikes::new(spikes, sources)?, sums.vectors()?);
+        let sizes = [spikes.vectors, targets];
+        ensure!(
+            sizes.iter().all(|size| (1..=MAX_AXIS).contains(size)),
+            "sums must not be {sizes:?}"
+        );
+        sums.expect_len(spikes.vectors * targets)?;
+        sums.expect_dtype(&DType::REALS)?;
+        spikes.buffer.expect_dtype(&[DType::Bool, DType::U32, sums.dtype()])?;
+        weights.expect_dtype(&[sums.dtype()])?;
+        weights.expect_either_len(1, 2)?;
+        seed.expect(DType::U32, 2)?;
+        let (rows, columns) = if scatter { (sources, targets) } else { (targets, sources) };
+        Ok(Self { seed, weights, spikes, rows, columns, outdegree, scatter, sums, scratch })
+    }
 }
 
 /// `Procedural` in the kernel.
@@ -83,18 +85,15 @@ impl Op for Procedural {
     const NAME: &'static str = "procedural_product";
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        let arguments = arguments(call)?;
-        match (arguments.spikes.dtype(), arguments.sums.dtype()) {
-            (DType::Bool, DType::F64) => arguments.run::<Bool, f64>(pool),
-            (DType::Bool, _) => arguments.run::<Bool, f32>(pool),
-            (_, DType::F64) => arguments.run::<f64, f64>(pool),
-            _ => arguments.run::<f32, f32>(pool),
-        }
+        let arguments = Arguments::new(call)?;
+        with_type!(arguments.sums.dtype(), A in [f32, f64] => {
+            with_type!(arguments.spikes.dtype(), S in [Bool, A] => arguments.run::<S, A>(pool))
+        })
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
         let Arguments { seed, weights, spikes, rows, columns, outdegree, scatter, sums, .. } =
-            arguments(call)?;
+            Arguments::new(call)?;
         let groups = spikes.vectors * rows.div_ceil(THREADS);
         // Few rows are cut finer, to fill the device.
         let filling = (8 * gpu.multiprocessors() / groups).min(outdegree / 32);
@@ -119,15 +118,12 @@ impl Op for Procedural {
     }
 
     fn kernels() -> Vec<Kernel> {
-        FLOAT_SUMS.into_iter().flat_map(|sum| [kernel(sum, true), kernel(sum, false)]).collect()
+        DType::REALS.into_iter().flat_map(|sum| [kernel(sum, true), kernel(sum, false)]).collect()
     }
 }
 
 impl Arguments<'_, Host> {
-    fn run<S: Spike<A>, A: Sum + Float>(self, pool: &Pool) -> Result<()>
-    where
-        f32: AsPrimitive<A>,
-    {
+    fn run<S: Spike<A>, A: Sum + Real>(self, pool: &Pool) -> Result<()> {
         let Self { rows, columns, outdegree, .. } = self;
         let (seed, weights) = (self.seed.slice::<u32>()?, self.weights.slice::<A>()?);
         let draws = Draws {

@@ -3,10 +3,9 @@
 use std::iter;
 use std::ops::Range;
 
-use crate::dtype::DType;
+use crate::dtype::{DType, with_type};
 use crate::error::{Result, ensure};
-use crate::ops::sparse::csr::MAX_AXIS;
-use crate::xla::{Device, DevicePointer, Host, Input, Output};
+use crate::xla::{Device, DevicePointer, Host, Input, MAX_AXIS, Output};
 
 #[derive(Clone, Copy)]
 pub struct Ring<'a, Memory> {
@@ -24,9 +23,7 @@ impl<'a, Memory> Ring<'a, Memory> {
         let (vectors, size) = (rows / slots, slots * targets);
         ensure!(vectors.max(size) <= MAX_AXIS, "the ring is too large: {vectors} of {size}");
         steps.expect_dtype(&[DType::I32, DType::I64])?;
-        if steps.len() != 1 {
-            steps.expect_len(vectors)?;
-        }
+        steps.expect_either_len(1, vectors)?;
         Ok(Self { steps, vectors, slots, targets })
     }
 }
@@ -84,9 +81,7 @@ impl<'a, Memory> Delays<'a, Memory> {
     pub fn new(buffer: Input<'a, Memory>, entries: usize, slots: usize) -> Result<Self> {
         use DType::*;
         buffer.expect_dtype(&[I8, U8, I16, U16, I32, U32, I64, U64])?;
-        if buffer.len() != 1 {
-            buffer.expect_len(entries)?;
-        }
+        buffer.expect_either_len(1, entries)?;
         let negative_from = match buffer.dtype() {
             I8 => 1 << 7,
             I16 => 1 << 15,
@@ -130,15 +125,7 @@ impl<'a> Delays<'a, Host> {
                 _ => iter::zip(delays, &all[entries]).for_each(|(to, &from)| *to = widened(from)),
             })
         }
-        Ok(match self.buffer.dtype() {
-            DType::I8 => of(self.buffer.slice::<i8>()?),
-            DType::U8 => of(self.buffer.slice::<u8>()?),
-            DType::I16 => of(self.buffer.slice::<i16>()?),
-            DType::U16 => of(self.buffer.slice::<u16>()?),
-            DType::I32 => of(self.buffer.slice::<i32>()?),
-            DType::U32 => of(self.buffer.slice::<u32>()?),
-            DType::I64 => of(self.buffer.slice::<i64>()?),
-            _ => of(self.buffer.slice::<u64>()?),
-        })
+        let buffer = self.buffer;
+        with_type!(buffer.dtype(), T in [i8, u8, i16, u16, i32, u32, i64, u64] => buffer.slice::<T>().map(of))
     }
 }

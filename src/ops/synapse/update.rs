@@ -3,19 +3,18 @@
 use std::iter;
 
 use half::{bf16, f16};
-use num_traits::{AsPrimitive, Float};
+use num_traits::AsPrimitive;
 
 use crate::cuda::{Gpu, Grid, Kernel, source};
-use crate::dtype::{Bool, DType, Element};
+use crate::dtype::{Bool, DType, Element, RealOf, with_type};
 use crate::error::{Result, ensure};
-use crate::ops::sparse::csr::{Csr, MAX_AXIS, Structure, column};
+use crate::ops::sparse::csr::{Csr, Structure, column};
 use crate::ops::sparse::events::{self, Events};
 use crate::ops::sparse::number::count_active;
 use crate::ops::sparse::spikes::Spikes;
+use crate::real::Real;
 use crate::simd::prefetch;
-use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
-
-const WEIGHTS: [DType; 4] = [DType::F32, DType::F64, DType::F16, DType::BF16];
+use crate::xla::{Call, Device, DevicePointer, Host, Input, MAX_AXIS, Op, Output, Pool};
 
 /// Entries that a GPU thread looks at, where all must be.
 const STRIP: usize = 4;
@@ -39,34 +38,29 @@ struct Arguments<'a, Memory> {
     data: Output<'a, Memory>,
 }
 
-/// The type that such weights are changed in.
-fn real(weight: DType) -> DType {
-    if weight == DType::F64 { weight } else { DType::F32 }
-}
-
-fn arguments<Memory: Copy>(call: Call<Memory>) -> Result<Arguments<Memory>> {
-    let (sources, by_row) = (call.size("sources", 1..=MAX_AXIS)?, call.flag("by_row")?);
-    // These only order the call. See `jax_ops/_ordering.py`.
-    let marks = call.size("marks", 0..=MAX_AXIS)?;
-    let names = ["spikes", "values", "bounds", "indices", "indptr", "positions"];
-    let ([spikes, values, bounds, indices, indptr, positions], [data]) =
-        call.skipping(marks).buffers(names, ["data"], 1)?;
-    spikes.expect_dtype(&[DType::Bool, DType::U32])?;
-    let spikes = Spikes::new(spikes, sources)?;
-    let (fired, other) = (spikes.sizes(), (1, values.len()));
-    let (rows, columns) = if by_row { (fired, other) } else { (other, fired) };
-    let structure = Structure::new(indices, indptr, rows, columns)?;
-    ensure!(!structure.has_no_work(), "the matrix must not be empty");
-    data.expect_dtype(&WEIGHTS)?;
-    data.expect_len(structure.entries)?;
-    values.expect_dtype(&[real(data.dtype())])?;
-    bounds.expect_dtype(&[values.dtype()])?;
-    bounds.expect_len(2)?;
-    if positions.len() > 0 {
-        positions.expect_dtype(&[DType::I32])?;
-        positions.expect_len(if by_row { structure.entries } else { 0 })?;
+impl<'a, Memory: Copy> Arguments<'a, Memory> {
+    fn new(call: Call<'a, Memory>) -> Result<Self> {
+        let (sources, by_row) = (call.size("sources", 1..=MAX_AXIS)?, call.flag("by_row")?);
+        // These only order the call. See `jax_ops/_ordering.py`.
+        let marks = call.size("marks", 0..=MAX_AXIS)?;
+        let names = ["spikes", "values", "bounds", "indices", "indptr", "positions"];
+        let ([spikes, values, bounds, indices, indptr, positions], [data]) =
+            call.skipping(marks).buffers(names, ["data"], 1)?;
+        spikes.expect_dtype(&[DType::Bool, DType::U32])?;
+        let spikes = Spikes::new(spikes, sources)?;
+        let (fired, other) = (spikes.sizes(), (1, values.len()));
+        let (rows, columns) = if by_row { (fired, other) } else { (other, fired) };
+        let structure = Structure::new(indices, indptr, rows, columns)?;
+        ensure!(!structure.has_no_work(), "the matrix must not be empty");
+        data.expect_dtype(&DType::FLOATS)?;
+        data.expect_len(structure.entries)?;
+        values.expect_dtype(&[data.dtype().real()])?;
+        bounds.expect(values.dtype(), 2)?;
+        if positions.len() > 0 {
+            positions.expect(DType::I32, if by_row { structure.entries } else { 0 })?;
+        }
+        Ok(Self { structure, by_row, positions, spikes, values, bounds, data })
     }
-    Ok(Arguments { structure, by_row, positions, spikes, values, bounds, data })
 }
 
 /// `Update` in the kernel.
@@ -82,28 +76,23 @@ struct Parameters {
 
 fn kernel(weight: DType, by_row: bool) -> Kernel {
     let name = if by_row { "update_rows" } else { "update_columns" };
-    Kernel::new(source!("synapse/update.cu"), name, &[weight, real(weight)])
+    Kernel::new(source!("synapse/update.cu"), name, &[weight, weight.real()])
 }
 
 impl Op for Update {
     const NAME: &'static str = "csr_update";
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        let arguments = arguments(call)?;
-        match arguments.data.dtype() {
-            DType::F64 => arguments.run::<f64, f64>(pool),
-            DType::F16 => arguments.run::<f16, f32>(pool),
-            DType::BF16 => arguments.run::<bf16, f32>(pool),
-            _ => arguments.run::<f32, f32>(pool),
-        }
+        let arguments = Arguments::new(call)?;
+        with_type!(arguments.data.dtype(), W in [f16, bf16, f32, f64] => arguments.run::<W, RealOf<W>>(pool))
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
         let Arguments { structure, by_row, positions, spikes, values, bounds, data } =
-            arguments(call)?;
+            Arguments::new(call)?;
         let (events, mut grid) = events::plan(&structure, spikes, gpu);
         if !by_row {
-            grid = Grid::covering(structure.entries.div_ceil(STRIP), grid.threads as usize);
+            grid = Grid::covering(structure.entries.div_ceil(STRIP), grid.threads);
         }
         let parameters = Parameters {
             events,
@@ -116,24 +105,16 @@ impl Op for Update {
     }
 
     fn kernels() -> Vec<Kernel> {
-        WEIGHTS.into_iter().flat_map(|w| [kernel(w, true), kernel(w, false)]).collect()
+        DType::FLOATS.into_iter().flat_map(|w| [kernel(w, true), kernel(w, false)]).collect()
     }
 }
 
 impl Arguments<'_, Host> {
-    fn run<W: Element + AsPrimitive<R>, R: Element + Float + AsPrimitive<W>>(
-        self,
-        pool: &Pool,
-    ) -> Result<()> {
+    fn run<W: Element + AsPrimitive<R>, R: Real + AsPrimitive<W>>(self, pool: &Pool) -> Result<()> {
         let (csr, spikes) = (self.structure.on_host()?, self.spikes.buffer.slice::<Bool>()?);
         let (values, bounds) = (self.values.slice::<R>()?, self.bounds.slice::<R>()?);
-        let (low, high) = (bounds[0], bounds[1]);
-        // A NaN stays one, and a NaN bound makes one.
-        let change = |weight: &mut W, by: R| {
-            let sum = weight.as_() + by;
-            let sum = if sum >= low || sum.is_nan() { sum } else { low };
-            *weight = if sum <= high || sum.is_nan() { sum } else { high }.as_();
-        };
+        let bounds = [bounds[0], bounds[1]];
+        let change = |weight: &mut W, by: R| *weight = (weight.as_() + by).clipped(bounds).as_();
         let data = self.data.into_slice::<W>()?;
         if self.positions.len() > 0 {
             through_view(csr, self.positions.slice()?, spikes, values, data, change);

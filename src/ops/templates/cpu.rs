@@ -5,10 +5,11 @@ use std::{array, iter, ops::Range};
 
 use num_traits::AsPrimitive;
 
-use super::sums::{Real, Sums, absorb};
-use super::{Arguments, Shape, TAPS};
+use super::moments::{Arguments, Shape, TAPS};
+use super::sums::{Sums, absorb};
 use crate::dtype::Element;
 use crate::error::Result;
+use crate::real::Real;
 use crate::simd::vectorized_widely;
 use crate::xla::{Host, Pool};
 
@@ -19,12 +20,10 @@ const AT_ONCE: usize = 8;
 /// Features whose sums stay in the cache.
 const SLAB: usize = 8192;
 
-pub fn run<T, R>(arguments: Arguments<Host>, pool: &Pool) -> Result<()>
-where
-    T: Element + AsPrimitive<R>,
-    R: Real,
-    f64: AsPrimitive<R>,
-{
+pub fn run<T: Element + AsPrimitive<R>, R: Real>(
+    arguments: Arguments<Host>,
+    pool: &Pool,
+) -> Result<()> {
     let Arguments { data, segments, starts, channels, taps, results, shape, .. } = arguments;
     let source: Source<T, R> = Source {
         data: data.slice()?,

@@ -1,6 +1,6 @@
 //! Plans the two kernels.
 
-use super::{Arguments, SAMPLES, Shape, TAPS, real_of};
+use super::moments::{Arguments, SAMPLES, Shape, TAPS};
 use crate::cuda::{Gpu, Grid, Kernel, source};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -21,7 +21,7 @@ struct Parameters {
 }
 
 fn gather(sample: DType, width: usize, taps: usize) -> Kernel {
-    let kernel = Kernel::new(source!("templates/moments.cu"), "gather", &[sample, real_of(sample)]);
+    let kernel = Kernel::new(source!("templates/moments.cu"), "gather", &[sample, sample.real()]);
     kernel.with_sizes(&[width, taps])
 }
 
@@ -32,7 +32,7 @@ fn finish(real: DType) -> Kernel {
 pub fn kernels() -> Vec<Kernel> {
     let sizes = [(1, 1), (WIDE, 1), (1, TAPS), (WIDE, TAPS)];
     let gathers = SAMPLES.map(|sample| sizes.map(|(width, taps)| gather(sample, width, taps)));
-    [gathers.as_flattened(), &[DType::F32, DType::F64].map(finish)].concat()
+    [gathers.as_flattened(), &DType::REALS.map(finish)].concat()
 }
 
 pub fn run(arguments: &Arguments<Device>, chunk: usize, gpu: &Gpu) -> Result<()> {
@@ -42,9 +42,8 @@ pub fn run(arguments: &Arguments<Device>, chunk: usize, gpu: &Gpu) -> Result<()>
     let chunks = segments.len().div_ceil(chunk);
     offsets.expect_len(count + 1)?;
     parts.expect_len(4 * chunks * features)?;
-    ensure!(data.pointer().address().is_multiple_of(16), "data must be aligned to 16 bytes");
+    ensure!(data.is_aligned(), "data must be aligned to 16 bytes");
 
-    let is_whole = channels.len() == 0;
     let lanes = chunks.div_ceil(PARTS_FOR_A_LANE).next_power_of_two().min(THREADS);
     let [mean, remainder, m2] = results;
     let parameters = Parameters {
@@ -53,7 +52,7 @@ pub fn run(arguments: &Arguments<Device>, chunk: usize, gpu: &Gpu) -> Result<()>
             segments.pointer(),
             offsets.pointer(),
             starts.pointer(),
-            if is_whole { DevicePointer::NULL } else { channels.pointer() },
+            channels.pointer(),
             taps.pointer(),
             mean.pointer(),
             remainder.pointer(),
@@ -65,9 +64,9 @@ pub fn run(arguments: &Arguments<Device>, chunk: usize, gpu: &Gpu) -> Result<()>
 
     // No thread writes to an empty segment.
     results.iter().try_for_each(|result| gpu.clear(result))?;
-    let own = if is_whole && width.is_multiple_of(WIDE) { WIDE } else { 1 };
+    let own = if channels.len() == 0 && width.is_multiple_of(WIDE) { WIDE } else { 1 };
     let kernel = gather(data.dtype(), own, if taps.len() == 0 { 1 } else { TAPS });
     gpu.launch(kernel, Grid::covering(chunks * (features / own), THREADS), &parameters)?;
     let blocks = chunks.min(count) * features.div_ceil(THREADS / lanes);
-    gpu.launch(finish(mean.dtype()), Grid::covering(blocks * THREADS, THREADS), &parameters)
+    gpu.launch(finish(mean.dtype()), Grid::new(blocks, THREADS), &parameters)
 }

@@ -2,13 +2,9 @@
 
 use std::iter;
 
-use num_traits::{AsPrimitive, Float};
+use num_traits::AsPrimitive;
 
-use crate::dtype::Element;
-
-pub trait Real: Element + Float + AsPrimitive<f64> + From<f32> {}
-impl Real for f32 {}
-impl Real for f64 {}
+use crate::real::Real;
 
 /// Of neighbouring features. The mean is that of the values less the pivot.
 pub struct Sums<'a, R> {
@@ -36,22 +32,19 @@ impl<'a, R: Real> Sums<'a, R> {
     }
 
     /// Chan's merge of pieces, each of which holds its three arrays in a row.
-    pub fn merge(&mut self, pieces: &[(usize, &[u32], Vec<R>)], first: usize)
-    where
-        f64: AsPrimitive<R>,
-    {
-        let features = pieces[0].2.len() / 3;
+    pub fn merge(&mut self, pieces: &[(usize, &[u32], Vec<R>)], first: usize) {
+        let (features, wide) = (pieces[0].2.len() / 3, AsPrimitive::<f64>::as_);
         for (i, feature) in (first..first + self.mean.len()).enumerate() {
             let (mut count, mut mean, mut m2) = (0.0, 0.0, 0.0);
             for (_, windows, sums) in pieces {
                 let (more, distance) =
-                    (windows.len() as f64, sums[features + feature].as_() - mean);
+                    (windows.len() as f64, wide(sums[features + feature]) - mean);
                 let step = distance * (more / (count + more));
-                m2 += sums[2 * features + feature].as_() + step * count * distance;
+                m2 += wide(sums[2 * features + feature]) + step * count * distance;
                 (count, mean) = (count + more, mean + step);
             }
             (self.pivot[i], self.mean[i], self.m2[i]) =
-                (pieces[0].2[feature], mean.as_(), m2.as_());
+                (pieces[0].2[feature], R::of(mean), R::of(m2));
         }
     }
 

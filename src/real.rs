@@ -1,37 +1,79 @@
-//! The floats that networks run in.
+//! The floats that CPU kernels compute in, with arithmetic that vectorises.
 
 use std::f32::consts::LOG2_E;
 
-use num_traits::Float;
+use half::{bf16, f16};
+use num_traits::{AsPrimitive, Float};
 
 use crate::dtype::Element;
 use crate::xla::Relaxed;
 
-pub trait Real: Element + Float + Relaxed + From<f32> {
-    /// `exp(x)` and `exp(x) - 1`. For f32 it has no call and no branch, so that it vectorises.
-    fn exponentials(self) -> [Self; 2];
+pub trait Real:
+    Element
+    + Float
+    + Relaxed
+    + From<f32>
+    + AsPrimitive<f16>
+    + AsPrimitive<bf16>
+    + AsPrimitive<f32>
+    + AsPrimitive<f64>
+{
+    fn of(value: impl AsPrimitive<f32> + AsPrimitive<f64>) -> Self;
 
-    fn from_word(word: u32) -> Self;
+    fn round_ties_even(self) -> Self;
+
+    /// Rounds a value below 2^22, half to even. Unlike a cast, this vectorises.
+    fn nearest_small_integer(self) -> i32;
+
+    /// `exp(x)` and `exp(x) - 1`. For f32 it has no call and no branch.
+    fn exponentials(self) -> [Self; 2];
 
     #[inline(always)]
     fn flag(is_set: bool) -> Self {
         if is_set { Self::one() } else { Self::zero() }
     }
+
+    /// A NaN stays one, and a NaN bound makes one.
+    #[inline(always)]
+    fn clipped(self, [low, high]: [Self; 2]) -> Self {
+        let value = if self >= low || self.is_nan() { self } else { low };
+        if value <= high || value.is_nan() { value } else { high }
+    }
+}
+
+macro_rules! roundings {
+    () => {
+        #[inline(always)]
+        fn of(value: impl AsPrimitive<f32> + AsPrimitive<f64>) -> Self {
+            value.as_()
+        }
+
+        #[inline(always)]
+        fn round_ties_even(self) -> Self {
+            self.round_ties_even()
+        }
+
+        #[inline(always)]
+        fn nearest_small_integer(self) -> i32 {
+            // At this size a float's last bit is a unit, so the addition rounds.
+            let offset = 1.5 / Self::EPSILON;
+            (self + offset).to_bits().wrapping_sub(offset.to_bits()) as i32
+        }
+    };
 }
 
 impl Real for f64 {
+    roundings!();
+
     #[inline(always)]
     fn exponentials(self) -> [Self; 2] {
         [self.exp(), self.exp_m1()]
     }
-
-    #[inline(always)]
-    fn from_word(word: u32) -> Self {
-        word.into()
-    }
 }
 
 impl Real for f32 {
+    roundings!();
+
     #[inline(always)]
     fn exponentials(self) -> [Self; 2] {
         // Adding this leaves the nearest whole number in the low bits.
@@ -52,11 +94,6 @@ impl Real for f32 {
             [half, power.wrapping_sub(half)].map(|n| Self::from_bits(n.wrapping_add(127) << 23));
         let exp = (growth + 1.0) * a * b;
         [exp, if x > 20.0 { exp } else { growth * (a * b) + (a * b - 1.0) }]
-    }
-
-    #[inline(always)]
-    fn from_word(word: u32) -> Self {
-        word as f32
     }
 }
 
