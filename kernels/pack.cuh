@@ -1,8 +1,29 @@
-// A few neighbouring elements, moved with wide accesses where they are whole and aligned.
+// A few neighbouring elements, moved with wide accesses.
 #pragma once
 
 #include "types.cuh"
 
+// Known to be whole and aligned.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T values[N];
+
+  __device__ T& operator[](u32 i) { return values[i]; }
+  __device__ T operator[](u32 i) const { return values[i]; }
+
+  __device__ static Vector& at(T* address) { return *reinterpret_cast<Vector*>(address); }
+};
+
+// An aligned `Vector` or `Pack` of an input, in one access.
+template <class Whole>
+__device__ inline Whole read_whole(const void* address) {
+  const auto bits = __ldg(static_cast<const typename Word<sizeof(Whole)>::Type*>(address));
+  Whole whole;
+  memcpy(&whole, &bits, sizeof(bits));
+  return whole;
+}
+
+// Perhaps neither whole nor aligned.
 template <class T, int N>
 struct Pack {
   static constexpr int kAccess = sizeof(T) * N < 16 ? sizeof(T) * N : 16;

@@ -123,6 +123,13 @@ __device__ inline T nearest(Real value) {
 __device__ inline f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
 __device__ inline f64 rounded_product(f64 a, f64 b) { return __dmul_rn(a, b); }
 
+// A NaN stays one, and a NaN bound makes one.
+template <class Real>
+__device__ inline Real clipped(Real value, Real low, Real high) {
+  value = value >= low || isnan(value) ? value : low;
+  return value <= high || isnan(value) ? value : high;
+}
+
 template <class T>
 constexpr bool kIsFloat = kSame<T, f16> || kSame<T, bf16> || kSame<T, f32> || kSame<T, f64>;
 
@@ -145,41 +152,6 @@ __device__ inline i64 split_off_row(i64& position, i64 width) {
   const i64 row = position >> 32 ? position / width : u32(position) / u32(width);
   position -= row * width;
   return row;
-}
-
-__device__ inline u32 or_of_lanes(u32 bits) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_or_sync(kAllLanes, bits);
-#else
-  for (int distance = 1; distance < kWarp; distance *= 2)
-    bits |= __shfl_xor_sync(kAllLanes, bits, distance);
-  return bits;
-#endif
-}
-
-// Every lane gets the same bits, even of floats.
-template <class T>
-__device__ inline T sum_of_lanes(T value) {
-  if constexpr (!kIsFloat<T> && __CUDA_ARCH__ >= 800) {
-    return __reduce_add_sync(kAllLanes, value);
-  } else {
-#pragma unroll
-    for (int distance = 1; distance < kWarp; distance *= 2)
-      value += __shfl_xor_sync(kAllLanes, value, distance);
-    return value;
-  }
-}
-
-template <class T>
-__device__ inline T max_of_lanes(T value) {
-  if constexpr (!kIsFloat<T> && __CUDA_ARCH__ >= 800) {
-    return __reduce_max_sync(kAllLanes, value);
-  } else {
-#pragma unroll
-    for (int distance = 1; distance < kWarp; distance *= 2)
-      value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
-    return value;
-  }
 }
 
 // The top bit of each byte, which the product gathers.

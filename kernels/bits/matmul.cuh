@@ -1,7 +1,7 @@
 // What the kernels of the one-bit product share. The structs mirror src/ops/bits/launch.rs.
 #pragma once
 
-#include "types.cuh"
+#include "lanes.cuh"
 
 enum class Mode : u32 { kAnd, kSpike, kXnor };
 
@@ -30,13 +30,4 @@ struct BitMatmul {
 // The bits of a row's word that lie below `k`.
 __device__ inline u32 counted_bits(u32 word, u32 k) {
   return word < k / 32 ? ~0u : word == k / 32 ? (1u << k % 32) - 1 : 0;
-}
-
-// A team is a power of two, and every lane of the warp must take part.
-__device__ inline u32 sum_of_team(u32 value, u32 team) {
-  if (team == kWarp) return sum_of_lanes(value);
-#pragma unroll 1
-  for (u32 distance = 1; distance < team; distance *= 2)
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  return value;
 }

@@ -1,6 +1,7 @@
 // The one-bit product without tensor cores. A team takes a few rows of each operand, and its lanes
 // share out their words.
 #include "bits/matmul.cuh"
+#include "pack.cuh"
 
 // These two are also in src/ops/bits/launch.rs.
 constexpr int kThreads = 256;
@@ -23,11 +24,12 @@ struct Counter {
 
   template <int Words>
   __device__ void add(u32 word, u32 counted = ~0u) {
-    u32 of_a[Rows][Words], of_b[kColumns][Words];
+    using Read = Vector<u32, Words>;
+    Read of_a[Rows], of_b[kColumns];
 #pragma unroll
-    for (int j = 0; j < kColumns; ++j) read(b[j] + word, of_b[j]);
+    for (int j = 0; j < kColumns; ++j) of_b[j] = read_whole<Read>(b[j] + word);
 #pragma unroll
-    for (int i = 0; i < Rows; ++i) read(a[i] + word, of_a[i]);
+    for (int i = 0; i < Rows; ++i) of_a[i] = read_whole<Read>(a[i] + word);
     const u32 differ = mode == Mode::kXnor ? ~0u : 0;
 #pragma unroll
     for (int i = 0; i < Rows; ++i) {
@@ -41,12 +43,6 @@ struct Counter {
         if (mode == Mode::kSpike) ones[i] += __popc(x);
       }
     }
-  }
-
-  template <int Words>
-  __device__ static void read(const u32* address, u32 (&words)[Words]) {
-    const auto all = __ldg(reinterpret_cast<const typename Word<4 * Words>::Type*>(address));
-    memcpy(words, &all, sizeof(words));
   }
 };
 

@@ -5,6 +5,7 @@
 // with a count too large for two bytes, which `redo_large_rows` computes again.
 #pragma once
 
+#include "lanes.cuh"
 #include "overlap.cuh"
 #include "pack.cuh"
 

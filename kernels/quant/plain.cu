@@ -12,14 +12,9 @@ constexpr int kOutputs = 32;
 constexpr int kOwnOutputs = kOutputs * kWarp / kThreads;
 constexpr int kUnit = kSection / kWarp;
 
-template <class Real>
-struct alignas(16) Four {
-  Real values[4];
-};
-
 // Part i of a lane's unit is at [i][lane]. The padding spreads the writes over the banks.
 template <class Real>
-using Staged = Four<Real>[kUnit / 4][kWarp + 2];
+using Staged = Vector<Real, 4>[kUnit / 4][kWarp + 2];
 
 template <class Input, class Real, int Rows>
 __device__ void stage(const Linear<Real>& p, Staged<Real> (&staged)[Rows], u32 first_row,
@@ -40,7 +35,7 @@ __device__ void stage(const Linear<Real>& p, Staged<Real> (&staged)[Rows], u32 f
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
     const Careful<Real> rounder{thresholds[i], Real(p.limit)};
-    Four<Real> four;
+    Vector<Real, 4> four;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       const Real value = as<Real>(inputs[i].get(k));
@@ -106,7 +101,7 @@ __device__ void multiply(const Linear<Real>& p, u32 first_output, u32 first_row,
       }
 #pragma unroll
       for (int row = 0; row < Rows; ++row) {
-        const Four<Real> inputs = staged[row][part][lane];
+        const Vector<Real, 4> inputs = staged[row][part][lane];
 #pragma unroll
         for (int i = 0; i < 4 * kOwnOutputs; ++i) {
           totals[row][i / 4] += weights[i / 4][i % 4] * inputs.values[i % 4];

@@ -82,13 +82,6 @@ __device__ inline void prefetch(const Member<Real>& member, const Link& link, u3
   }
 }
 
-// A NaN stays one.
-template <class Real>
-__device__ inline Real clipped(Real value, Real low, Real high) {
-  value = value >= low || isnan(value) ? value : low;
-  return value <= high || isnan(value) ? value : high;
-}
-
 // Where both ends fired, the source's row makes both changes, so that no weight has two writers.
 template <class Real>
 __device__ inline void learn(const Member<Real>& member, const Link& link,

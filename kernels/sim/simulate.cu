@@ -91,7 +91,7 @@ struct Block {
   __device__ u32 advance_tile(const Tile<Real, Width>& mine, u32 index, u32& count) const {
     const u32 size = mine.population.size;
     if (threadIdx.x % kWarp == 0) fired.tiles[threadIdx.x / kWarp] = {index, mine.first};
-    const Values<Real, Width> spikes = advance(mine.population.routine, mine);
+    const Vector<Real, Width> spikes = advance(mine.population.routine, mine);
     u32 bits = 0;
     EACH_NEURON bits |= u32((spikes[i] != 0) & (mine.first + i < size)) << i;
     for (u32 rest = bits; rest; rest &= rest - 1)

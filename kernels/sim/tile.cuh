@@ -5,8 +5,8 @@
 
 template <class Real, int Width>
 struct Tile {
-  using Reals = Values<Real, Width>;
-  using Sums = Values<i64, Width>;
+  using Reals = Vector<Real, Width>;
+  using Sums = Vector<i64, Width>;
 
   const Member<Real>& member;
   const Population& population;

@@ -1,22 +1,13 @@
 // The values of a thread's neurons, and the operations of src/ops/sim/program.rs on them.
 #pragma once
+#include "pack.cuh"
 #include "sim/tables.cuh"
 
 #define EACH_NEURON _Pragma("unroll") for (u32 i = 0; i < Width; ++i)
 
-template <class Real, int Width>
-struct alignas(Width == 1 ? sizeof(Real) : 16) Values {
-  Real values[Width];
-
-  __device__ Real& operator[](u32 i) { return values[i]; }
-  __device__ Real operator[](u32 i) const { return values[i]; }
-
-  __device__ static Values& at(Real* address) { return *reinterpret_cast<Values*>(address); }
-};
-
 namespace op {
 
-#define VALUES Values<Real, Width>
+#define VALUES Vector<Real, Width>
 #define OPERATION(name, expression, ...)       \
   template <class Real, int Width>             \
   __device__ inline VALUES name(__VA_ARGS__) { \

@@ -3,6 +3,7 @@
 // A team takes a row through one slab of the vectors, which turn.cuh has laid side by side, and
 // keeps the sums in registers.
 #include "overlap.cuh"
+#include "pack.cuh"
 #include "sparse/sums.cuh"
 #include "sparse/tasks.cuh"
 
@@ -18,23 +19,15 @@ struct GatherBatch {
 
 // A lane's share of a slab.
 template <class Sum>
-struct Share {
-  static constexpr int kSize = 16 / sizeof(Sum);
-  Sum of[kSize];
-
-  __device__ static Share read(const uint4* address) {
-    const uint4 words = __ldg(address);
-    Share share;
-    memcpy(&share, &words, sizeof(words));
-    return share;
-  }
-};
+constexpr int kShare = 16 / sizeof(Sum);
+template <class Sum>
+using Share = Vector<Sum, kShare<Sum>>;
 
 // One cache line holds a column's values. If columns are sorted, the rows of a block pass over them
 // together, and the first cache serves most reads.
 template <class Weight, class Sum>
 __device__ Share<Sum> sum_values(const GatherBatch<Weight>& p, Task task, u32 slab) {
-  constexpr int kSize = Share<Sum>::kSize;
+  constexpr int kSize = kShare<Sum>;
   const Csr& csr = p.tasks.csr;
   const u32 lane = threadIdx.x % kTeam, lanes = p.width / kSize;
   const uint4* values = pinned(static_cast<const uint4*>(p.turned) +
@@ -52,7 +45,8 @@ __device__ Share<Sum> sum_values(const GatherBatch<Weight>& p, Task task, u32 sl
     Share<Sum> spikes[kTeam];
 #pragma unroll
     for (int k = 0; k < kTeam; ++k) {
-      spikes[k] = Share<Sum>::read(values + u64(__shfl_sync(kAllLanes, column, k, kTeam)) * lanes);
+      spikes[k] =
+          read_whole<Share<Sum>>(values + u64(__shfl_sync(kAllLanes, column, k, kTeam)) * lanes);
     }
     const u32 next = done + kTeam + lane;
     next_column = next < task.length ? __ldg(indices + next) : -1;
@@ -61,13 +55,13 @@ __device__ Share<Sum> sum_values(const GatherBatch<Weight>& p, Task task, u32 sl
     for (int k = 0; k < kTeam; ++k) {
       const Sum own = __shfl_sync(kAllLanes, weight, k, kTeam);
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) total.of[i] += own * spikes[k].of[i];
+      for (int i = 0; i < kSize; ++i) total.values[i] += own * spikes[k].values[i];
     }
   }
 
   bool has_nan = false;
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) has_nan |= total.of[i] != total.of[i];
+  for (int i = 0; i < kSize; ++i) has_nan |= total.values[i] != total.values[i];
   if (!has_nan) return total;
   // It may have come through a silent source or a missing entry, which must add nothing.
   total = {};
@@ -75,11 +69,11 @@ __device__ Share<Sum> sum_values(const GatherBatch<Weight>& p, Task task, u32 sl
   for (u32 entry = 0; entry < task.length; ++entry) {
     const i32 column = __ldg(indices + entry);
     if (!csr.has_column(column)) continue;
-    const auto spikes = Share<Sum>::read(values + u64(column) * lanes);
+    const auto spikes = read_whole<Share<Sum>>(values + u64(column) * lanes);
     const Sum weight = as<Sum>(p.weights.read(task.start + entry));
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      if (spikes.of[i] != 0) total.of[i] += weight * spikes.of[i];
+      if (spikes.values[i] != 0) total.values[i] += weight * spikes.values[i];
     }
   }
   return total;
@@ -142,8 +136,7 @@ __global__ void __launch_bounds__(kThreads, 1) gather_batch(const GatherBatch<We
   if (!p.to.gate.template is_open<Sum>(p.spikes)) return;
   wait_for_earlier_kernel();
   const Tasks& tasks = p.tasks;
-  const u32 slabs = pieces(p.spikes.vectors, p.width),
-            own = threadIdx.x % kTeam * Share<Sum>::kSize;
+  const u32 slabs = pieces(p.spikes.vectors, p.width), own = threadIdx.x % kTeam * kShare<Sum>;
 
   // All rows come first, since most chunks turn out to be no work.
   const i64 row_tasks = i64(slabs) * tasks.csr.rows, count = row_tasks + slabs * tasks.chunks;
@@ -170,10 +163,10 @@ __global__ void __launch_bounds__(kThreads, 1) gather_batch(const GatherBatch<We
 
     const Adder<Sum, IsExact> adder(p.to);
 #pragma unroll
-    for (int k = 0; k < Share<Sum>::kSize; ++k) {
+    for (int k = 0; k < kShare<Sum>; ++k) {
       const i64 vector = i64(slab) * p.width + own + k;
-      if (own < p.width && vector < p.spikes.vectors && total.of[k] != 0) {
-        adder.add(vector * tasks.csr.rows + task.row, total.of[k]);
+      if (own < p.width && vector < p.spikes.vectors && total.values[k] != 0) {
+        adder.add(vector * tasks.csr.rows + task.row, total.values[k]);
       }
     }
   }

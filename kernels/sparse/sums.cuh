@@ -1,6 +1,7 @@
 // Where a product's terms go. The structs mirror src/ops/sparse/destination.rs.
 #pragma once
 
+#include "lanes.cuh"
 #include "sparse/spikes.cuh"
 
 // What exact sums must allow for, as one block of `survey` found it.

@@ -5,6 +5,7 @@
 // entries that each has in the tile, and shares the runs evenly among its warps, in aligned quads.
 #pragma once
 
+#include "lanes.cuh"
 #include "pack.cuh"
 #include "sparse/csr.cuh"
 #include "sparse/spikes.cuh"
@@ -111,10 +112,7 @@ __device__ inline u32 running_sum(u32 value, u32 (&of_warps)[kWarps], u32& total
 
 template <class T>
 __device__ inline Pack<T, 4> read_quad(const T* address) {
-  const auto bits = __ldg(reinterpret_cast<const typename Pack<T, 4>::Access*>(address));
-  Pack<T, 4> quad;
-  memcpy(quad.words, &bits, sizeof(bits));
-  return quad;
+  return read_whole<Pack<T, 4>>(address);
 }
 
 template <class Column, class Sum, class Visitor>

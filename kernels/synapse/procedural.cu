@@ -1,5 +1,6 @@
 // Products with a matrix whose entries are drawn again whenever they are needed. The draws are
 // described in jax_ops/_synapse/draws.py.
+#include "lanes.cuh"
 #include "sparse/spikes.cuh"
 #include "threefry.cuh"
 

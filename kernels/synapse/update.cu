@@ -10,13 +10,9 @@ struct Update {
   Weight* data;
 };
 
-// A NaN stays one, and a NaN bound makes one.
 template <class Weight, class Real>
 __device__ inline Weight changed(Weight weight, Real change, Real low, Real high) {
-  Real sum = as<Real>(weight) + change;
-  if (!(sum >= low || isnan(sum))) sum = low;
-  if (!(sum <= high || isnan(sum))) sum = high;
-  return nearest<Weight>(sum);
+  return nearest<Weight>(clipped(as<Real>(weight) + change, low, high));
 }
 
 // The spikes are along the rows of `events.csr`.

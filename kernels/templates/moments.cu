@@ -3,7 +3,7 @@
 // Windows are sorted by segment, and cut into chunks of one length whatever the segments. `gather`
 // sums each chunk. `finish` merges the parts of the segments that cross chunks, in a fixed order.
 // All values are taken less the segment's first, its pivot, so that an offset costs no precision.
-#include "types.cuh"
+#include "pack.cuh"
 
 constexpr u32 kThreads = 256;
 
@@ -23,11 +23,6 @@ struct Moments {
   __device__ Real* part(u32 index, bool is_first_part, u32 feature) const {
     return parts + (4ull * index + 2 * is_first_part) * features + feature;
   }
-};
-
-template <class T, int Width>
-struct alignas(sizeof(T) * Width < 16 ? sizeof(T) * Width : 16) Vector {
-  T values[Width];
 };
 
 // Adds a group of values to so many before it, by Chan's merge. For one, that is Welford's update.
@@ -70,7 +65,7 @@ struct Sums {
         const Real weight = Taps == 1 ? 1 : __ldg(p.taps + u64(first + k) * Taps + tap);
 #pragma unroll
         for (int i = 0; i < Width; ++i) {
-          const Real deviation = as<Real>(raw[k].values[i]) - pivot[i];
+          const Real deviation = as<Real>(raw[k][i]) - pivot[i];
           values[i][k] = tap == 0 ? weight * deviation : values[i][k] + weight * deviation;
         }
       }
@@ -110,7 +105,7 @@ __global__ __launch_bounds__(kThreads) void gather(const __grid_constant__ Momen
     if (channel < p.width) {
       const Vector<T, Width> pivots = sums.at(__ldg(p.starts + begin));
 #pragma unroll
-      for (int i = 0; i < Width; ++i) sums.pivot[i] = as<Real>(pivots.values[i]);
+      for (int i = 0; i < Width; ++i) sums.pivot[i] = as<Real>(pivots[i]);
       for (; next + kAtOnce <= end; next += kAtOnce) sums.template take<kAtOnce>(next);
       for (; next < end; ++next) sums.template take<1>(next);
     }
