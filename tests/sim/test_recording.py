@@ -69,11 +69,28 @@ def test_a_streamed_run_holds_only_a_chunk(monkeypatch):
     assert peak_bytes(lambda: stream(20_000)) < 2**23 and last[-1] == 20_000
 
 
-def test_ctrl_c_keeps_what_has_run(network):
+@pytest.fixture
+def on_ctrl_c():
+    """Sets the handler. A background job starts with none, since its shell ignores the signal."""
+    before = signal.getsignal(signal.SIGINT)
+    yield lambda handler: signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_is_left_to_a_handler_of_the_caller(network, on_ctrl_c):
+    presses = []
+    on_ctrl_c(lambda number, _: presses.append(number))
+    press = lambda *_: signal.raise_signal(signal.SIGINT)
+    state, _ = network.simulate(network.init(), 100, on_chunk=press, progress=False)
+    assert state.step == 100 and len(presses) > 1
+
+
+def test_ctrl_c_keeps_what_has_run(network, on_ctrl_c):
+    on_ctrl_c(signal.default_int_handler)
     press = lambda state, _: state.step > 20 and signal.raise_signal(signal.SIGINT)
     record = sim.Counts(network.populations[0])
     with pytest.raises(KeyboardInterrupt) as caught:
-        network.simulate(network.init(), 2**31 - 1, record, on_chunk=press, progress=False)
+        network.simulate(network.init(), 10**6, record, on_chunk=press, progress=False)
     stopped = caught.value
     assert 20 < stopped.steps < 40_000
     assert_identical(
