@@ -58,11 +58,24 @@ pub fn vectorized_widely<R>(work: impl FnOnce() -> R) -> R {
     vectorized(work)
 }
 
-/// The lowest bit of each byte, which a product moves into the top byte.
+/// The top bit of each of up to 64 bytes, which come in whole 16.
 #[inline(always)]
-pub fn gather_bits(bytes: [u8; 8]) -> u8 {
-    ((u64::from_le_bytes(bytes) & 0x0101_0101_0101_0101).wrapping_mul(0x0102_0408_1020_4080) >> 56)
-        as u8
+pub fn top_bits(bytes: &[u8]) -> u64 {
+    let mut mask = 0;
+    #[cfg(x86_features)]
+    for (i, some) in bytes.as_chunks::<16>().0.iter().enumerate() {
+        use std::arch::x86_64::{_mm_loadu_si128, _mm_movemask_epi8};
+        // SAFETY: every x86-64 processor has SSE2, and the array has 16 bytes.
+        let bits = unsafe { _mm_movemask_epi8(_mm_loadu_si128(some.as_ptr().cast())) };
+        mask |= (bits as u64) << (16 * i);
+    }
+    #[cfg(not(x86_features))]
+    for (i, &some) in bytes.as_chunks::<8>().0.iter().enumerate() {
+        // The product moves them all into its top byte.
+        let tops = u64::from_le_bytes(some) & 0x8080_8080_8080_8080;
+        mask |= tops.wrapping_mul(0x0002_0408_1020_4081) >> 56 << (8 * i);
+    }
+    mask
 }
 
 /// One bit for each of up to 64 values, set where it passes the test.
@@ -71,13 +84,9 @@ pub fn mask_where<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> u64 {
     // Written so that the comparisons vectorise.
     let mut flags = [0u8; 64];
     for (flag, value) in flags.iter_mut().zip(values) {
-        *flag = u8::from(test(*value));
+        *flag = u8::from(test(*value)).wrapping_neg();
     }
-    let (words, _) = flags.as_chunks::<8>();
-    words
-        .iter()
-        .enumerate()
-        .fold(0, |mask, (i, word)| mask | u64::from(gather_bits(*word)) << (8 * i))
+    top_bits(&flags)
 }
 
 #[inline(always)]

@@ -92,6 +92,12 @@ def test_shapes(rng, coding, shape):
     check_round_trip(rng.integers(-spread, spread, shape, np.int16), coding, 10)
 
 
+@every_coding
+@pytest.mark.parametrize(("shape", "steps"), [((2, 3), 25_001), ((9000, 3), 19), ((9000,), 37)])
+def test_trains_that_threads_share_by_steps(rng, coding, shape, steps):
+    check_round_trip(rng.integers(-steps, steps + 1, shape, np.int32), coding, steps)
+
+
 @settings(max_examples=15)
 @given(
     coding=st.sampled_from(CODINGS),

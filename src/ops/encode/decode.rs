@@ -1,10 +1,10 @@
 //! Spike trains to counts, by Horner's rule. Counts beyond int32 saturate.
 
-use std::{iter, ops::Range};
+use std::{array, hint::black_box, iter, ops::Range};
 
 use super::train::{TASK_COUNTS, Train};
 use crate::cuda::{Gpu, Kernel, source};
-use crate::dtype::DType;
+use crate::dtype::{DType, Element};
 use crate::error::Result;
 use crate::ops::pieces::pieces;
 use crate::simd::vectorized;
@@ -14,18 +14,8 @@ const UNIT: usize = 8;
 
 /// Counts that stay in the first cache while a CPU thread takes them through all the steps.
 const BLOCK: usize = 4096;
-/// As many as 16 bits can sum.
-const STEPS_AT_ONCE: usize = 15;
-
-/// The bits of every byte, lowest first.
-static BITS: [[u8; 8]; 256] = {
-    let (mut bits, mut i) = ([[0; 8]; 256], 0);
-    while i < 256 * 8 {
-        bits[i / 8][i % 8] = ((i / 8) >> (i % 8) & 1) as u8;
-        i += 1;
-    }
-    bits
-};
+/// As many as a byte can sum.
+const STEPS_AT_ONCE: usize = 8;
 
 pub struct Decode;
 
@@ -68,47 +58,10 @@ impl Op for Decode {
         let Some(Arguments { train, spikes, counts }) = Arguments::new(call)? else {
             return Ok(());
         };
-        let counts = counts.into_slice()?;
-        let shift = u32::from(!train.is_unary);
-        if train.words == 0 {
-            let spikes = spikes.slice::<i8>()?;
-            for_each_block(
-                &train,
-                counts,
-                pool,
-                #[inline(always)]
-                |step, _, start, sums| {
-                    for (sum, &spike) in iter::zip(sums, &spikes[step * train.width + start..]) {
-                        *sum = (*sum << shift).wrapping_add(spike.into());
-                    }
-                },
-            );
-            return Ok(());
+        match train.words {
+            0 => decode(&train, spikes.slice::<i8>()?, counts.into_slice()?, pool),
+            _ => decode(&train, spikes.slice::<u32>()?, counts.into_slice()?, pool),
         }
-
-        let words = spikes.slice::<u32>()?;
-        for_each_block(
-            &train,
-            counts,
-            pool,
-            #[inline(always)]
-            |step, row, start, sums| {
-                let mut bits = [[[0; 8]; 4]; BLOCK / 32];
-                for plane in 0..train.planes() {
-                    let line = ((step * train.planes() + plane) * train.rows + row) * train.words;
-                    for (bits, word) in
-                        iter::zip(&mut bits, &words[line + start / 32..][..sums.len() / 32])
-                    {
-                        *bits = word.to_le_bytes().map(|byte| BITS[usize::from(byte)]);
-                    }
-                    let pairs = iter::zip(&mut *sums, bits.as_flattened().as_flattened());
-                    match plane {
-                        0 => pairs.for_each(|(sum, &bit)| *sum = (*sum << shift) + i16::from(bit)),
-                        _ => pairs.for_each(|(sum, &bit)| *sum -= i16::from(bit)),
-                    }
-                }
-            },
-        );
         Ok(())
     }
 
@@ -125,34 +78,109 @@ impl Op for Decode {
     }
 }
 
-/// Calls `add_step` for every step of each block of counts: with the step, the row, the block's start
-/// in the row, and the sums of the last few steps, padded to whole words.
-fn for_each_block(
-    train: &Train,
-    counts: &mut [i32],
-    pool: &Pool,
-    add_step: impl Fn(usize, usize, usize, &mut [i16]) + Sync,
-) {
+/// An element of a plain or a packed train.
+trait Stored: Element {
+    /// What a few steps add to the 32 counts of a row from `start`, summed in registers.
+    fn sums(
+        spikes: &[Self],
+        train: &Train,
+        steps: Range<usize>,
+        row: usize,
+        start: usize,
+    ) -> [i32; 32];
+}
+
+impl Stored for i8 {
+    #[inline(always)]
+    fn sums(
+        spikes: &[i8],
+        train: &Train,
+        steps: Range<usize>,
+        _: usize,
+        start: usize,
+    ) -> [i32; 32] {
+        let (mut sums, shift) = ([0i16; 32], u32::from(!train.is_unary));
+        for step in steps {
+            let (rest, padded) = (&spikes[step * train.width + start..], &mut [0; 32]);
+            let some: &[i8; 32] = rest.first_chunk().unwrap_or_else(|| {
+                padded[..rest.len()].copy_from_slice(rest);
+                padded
+            });
+            for k in 0..32 {
+                sums[k] = (sums[k] << shift).wrapping_add(some[k].into());
+            }
+        }
+        array::from_fn(|k| sums[k].into())
+    }
+}
+
+impl Stored for u32 {
+    #[inline(always)]
+    fn sums(
+        words: &[u32],
+        train: &Train,
+        steps: Range<usize>,
+        row: usize,
+        start: usize,
+    ) -> [i32; 32] {
+        let stride = train.rows * train.words;
+        let own = &words[row * train.words + start / 32..];
+        let plus = sum_bits(own, train.planes() * stride, steps.clone(), train.is_unary);
+        if !train.is_signed {
+            return plus;
+        }
+        let minus = sum_bits(&own[stride..], 2 * stride, steps, train.is_unary);
+        array::from_fn(|k| plus[k] - minus[k])
+    }
+}
+
+/// Over one word of each step.
+#[inline(always)]
+fn sum_bits(words: &[u32], stride: usize, steps: Range<usize>, is_unary: bool) -> [i32; 32] {
+    // The sum of count k is byte k / 8 of lane k % 8.
+    let (mut lanes, shift) = ([0u32; 8], u32::from(!is_unary));
+    for word in steps.map(|step| words[step * stride]) {
+        lanes = array::from_fn(|k| (lanes[k] << shift) + (word >> k & 0x0101_0101));
+    }
+    // Otherwise the compiler lays out the loop to suit what follows.
+    let (lanes, mut sums) = (black_box(lanes), [0; 32]);
+    for (k, sum) in sums.iter_mut().enumerate() {
+        *sum = (lanes[k % 8] >> (k / 8 * 8) & 0xff) as i32;
+    }
+    sums
+}
+
+fn decode<S: Stored>(train: &Train, spikes: &[S], counts: &mut [i32], pool: &Pool) {
     let steps = train.steps as usize;
     let size = TASK_COUNTS.div_ceil(steps).next_multiple_of(BLOCK);
     pool.for_each(tiles(counts, train.width, [size.div_ceil(train.width), size]), |mut tile| {
-        let mut sums = [0; BLOCK];
         for row in tile.rows() {
             let starts = tile.columns().step_by(BLOCK);
-            for (start, counts) in starts.zip(tile.row(row).chunks_mut(BLOCK)) {
-                let sums = &mut sums[..counts.len().next_multiple_of(32)];
+            for (first, counts) in starts.zip(tile.row(row).chunks_mut(BLOCK)) {
                 for some in pieces(0..steps, STEPS_AT_ONCE) {
                     vectorized(
                         #[inline(always)]
                         || {
-                            sums.fill(0);
-                            for step in some.clone() {
-                                add_step(step, row, start, sums);
-                                if train.is_twos_complement && step == 0 {
-                                    sums.iter_mut().for_each(|sum| *sum = -*sum);
-                                }
+                            // A copy stays in registers.
+                            let (train, (whole, rest)) =
+                                (&{ *train }, counts.as_chunks_mut::<32>());
+                            let last = first + 32 * whole.len();
+                            for (start, counts) in iter::zip((first..).step_by(32), whole) {
+                                append(
+                                    train,
+                                    &some,
+                                    S::sums(spikes, train, some.clone(), row, start),
+                                    counts,
+                                );
                             }
-                            append(train, some, sums, counts);
+                            if !rest.is_empty() {
+                                append(
+                                    train,
+                                    &some,
+                                    S::sums(spikes, train, some.clone(), row, last),
+                                    rest,
+                                );
+                            }
                         },
                     );
                 }
@@ -163,10 +191,11 @@ fn for_each_block(
 
 /// Takes counts some steps further.
 #[inline(always)]
-fn append(train: &Train, steps: Range<usize>, sums: &[i16], counts: &mut [i32]) {
-    let (pairs, shift) = (iter::zip(counts, sums), if train.is_unary { 0 } else { steps.len() });
+fn append(train: &Train, steps: &Range<usize>, sums: [i32; 32], counts: &mut [i32]) {
+    let (pairs, shift) = (iter::zip(counts, &sums), if train.is_unary { 0 } else { steps.len() });
     if steps.start == 0 {
-        pairs.for_each(|(count, &sum)| *count = sum.into());
+        let above_sign = if train.is_twos_complement { 32 - steps.len() } else { 0 };
+        pairs.for_each(|(count, &sum)| *count = sum << above_sign >> above_sign);
     } else {
         pairs.for_each(|(count, &sum)| {
             let wide = (i64::from(*count) << shift) + i64::from(sum);

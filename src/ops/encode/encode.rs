@@ -6,11 +6,15 @@ use super::train::{TASK_COUNTS, Train};
 use crate::cuda::{Gpu, Kernel, source};
 use crate::dtype::{DType, Element, with_type};
 use crate::error::{Result, ensure};
-use crate::simd::{gather_bits, vectorized};
-use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
+use crate::ops::pieces::pieces;
+use crate::simd::{top_bits, vectorized};
+use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool, Tile, tiles};
 
 const UNIT: usize = 16;
 const COUNTS: [DType; 3] = [DType::I8, DType::I16, DType::I32];
+
+/// Counts that stay in the first cache while a CPU thread takes them through eight steps.
+const BLOCK: usize = 4096;
 
 pub struct Encode;
 
@@ -75,70 +79,126 @@ impl Op for Encode {
 
 impl Arguments<'_, Host> {
     fn run<C: Element + Into<i32>>(self, pool: &Pool) -> Result<()> {
-        let (train, range, counts) = (self.train, self.range, self.counts.slice::<C>()?);
+        let (train, counts) = (self.train, self.counts.slice::<C>()?);
+        let (block, planes) = (train.width.min(BLOCK), train.planes());
+        let steps = TASK_COUNTS.div_ceil(train.rows * block).next_multiple_of(8);
+        let blocks = (TASK_COUNTS / BLOCK).div_ceil(steps.min(train.steps as usize));
         if train.words == 0 {
-            let spikes = self.spikes.into_slice::<i8>()?;
-            pool.for_each_piece(spikes, train.width, TASK_COUNTS, |step, start, spikes| {
+            let spikes = self.spikes.into_slice()?;
+            pool.for_each(tiles(spikes, train.width, [steps, blocks * BLOCK]), |tile| {
                 vectorized(
                     #[inline(always)]
-                    || fill_step(&train, range, step, &counts[start..], spikes),
+                    || Staged::new(train, self.range).write_plain(counts, tile),
                 );
             });
             return Ok(());
         }
-
-        let words = self.spikes.into_slice::<u32>()?;
-        pool.for_each_piece(words, train.words, TASK_COUNTS / 32, |line, start, words| {
-            let (plane, row) = (line / train.rows, line % train.rows);
-            let step = plane / train.planes();
-            // Narrowing the range to one sign leaves the spikes of this plane.
-            let range = match (train.is_signed, plane % 2) {
-                (false, _) => range,
-                (true, 0) => [0, range[1]],
-                (true, _) => [range[0], 0],
-            };
-            let counts = &counts[row * train.width..][start * 32..train.width];
+        let (words, shape) = (self.spikes.into_slice()?, [steps * planes, blocks * BLOCK / 32]);
+        pool.for_each(tiles(words, train.rows * train.words, shape), |tile| {
             vectorized(
                 #[inline(always)]
-                || {
-                    for (words, counts) in iter::zip(words.chunks_mut(16), counts.chunks(512)) {
-                        let mut spikes = [[0; 32]; 16];
-                        fill_step(&train, range, step, counts, spikes.as_flattened_mut());
-                        iter::zip(words, &spikes)
-                            .for_each(|(word, spikes)| *word = to_word(spikes));
-                    }
-                },
+                || Staged::new(train, self.range).write_packed(counts, tile),
             );
         });
         Ok(())
     }
 }
 
-#[inline(always)]
-fn to_word(spikes: &[i8; 32]) -> u32 {
-    let bytes =
-        spikes.as_chunks::<8>().0.iter().map(|eight| gather_bits(eight.map(|spike| spike as u8)));
-    bytes.enumerate().fold(0, |word, (i, byte)| word | u32::from(byte) << (8 * i))
+/// Eight steps of a block of counts. As on a GPU, those of a count are one byte.
+struct Staged {
+    train: Train,
+    range: [i32; 2],
+    /// The first step is the top bit.
+    bytes: [u8; BLOCK],
+    /// What a spike is: 1 or -1.
+    signs: [u8; BLOCK],
 }
 
-/// Writes the spikes of one step, as far as both slices go.
-#[inline(always)]
-fn fill_step<C: Element + Into<i32>>(
-    train: &Train,
-    [low, high]: [i32; 2],
-    step: usize,
-    counts: &[C],
-    spikes: &mut [i8],
-) {
-    let bit = train.steps - 1 - step as u32;
-    for (spike, &count) in iter::zip(spikes, counts) {
-        let count = count.into().max(low).min(high);
-        *spike = if train.is_twos_complement {
-            (count >> bit.min(31) & 1) as i8
+impl Staged {
+    #[inline(always)]
+    fn new(train: Train, range: [i32; 2]) -> Self {
+        Self { train, range, bytes: [0; BLOCK], signs: [0; BLOCK] }
+    }
+
+    /// Takes the steps from `step`, of counts that lie from `place` in the block.
+    #[inline(always)]
+    fn load<C: Element + Into<i32>>(&mut self, step: usize, counts: &[C], place: usize) {
+        let (train, [low, high], step) = (self.train, self.range, step as u32);
+        let left = train.steps - step;
+        let (down, up) = (left.saturating_sub(8), 8u32.saturating_sub(left));
+        let staged = iter::zip(&mut self.bytes[place..], &mut self.signs[place..]);
+        let staged = staged.zip(counts.iter().map(|&count| count.into().max(low).min(high)));
+        let sign = |count: i32| (count >> 31 | 1) as u8;
+        if train.is_twos_complement {
+            for ((byte, own), count) in staged {
+                (*byte, *own) = ((count >> down.min(31) << up) as u8, 1);
+            }
         } else if train.is_unary {
-            count.signum() as i8 * i8::from(count.unsigned_abs() > step as u32)
+            for ((byte, own), count) in staged {
+                let spikes = count.unsigned_abs().saturating_sub(step).min(8);
+                (*byte, *own) = ((0xff00u32 >> spikes) as u8, sign(count));
+            }
         } else {
-            count.signum() as i8 * (count.unsigned_abs().unbounded_shr(bit) & 1) as i8
-        };
+            for ((byte, own), count) in staged {
+                (*byte, *own) =
+                    ((count.unsigned_abs().unbounded_shr(down) << up) as u8, sign(count));
+            }
+        }
+    }
+
+    /// The tile's rows are steps.
+    #[inline(always)]
+    fn write_plain<C: Element + Into<i32>>(&mut self, counts: &[C], mut tile: Tile<i8>) {
+        let first = tile.columns().start;
+        for block in pieces(tile.columns(), BLOCK) {
+            for steps in pieces(tile.rows(), 8) {
+                self.load(steps.start, &counts[block.clone()], 0);
+                for (k, step) in steps.enumerate() {
+                    let spikes = &mut tile.row(step)[block.start - first..];
+                    for ((spike, byte), &sign) in
+                        spikes.iter_mut().zip(&self.bytes).zip(&self.signs)
+                    {
+                        *spike = if byte & 0x80 >> k != 0 { sign as i8 } else { 0 };
+                    }
+                }
+            }
+        }
+    }
+
+    /// The tile's rows are the planes of steps, and its columns are the words of all rows.
+    #[inline(always)]
+    fn write_packed<C: Element + Into<i32>>(&mut self, counts: &[C], mut tile: Tile<u32>) {
+        let (Train { width, words, .. }, planes) = (self.train, self.train.planes());
+        let (first, mut negative) = (tile.columns().start, [0; BLOCK / 32]);
+        for block in pieces(tile.columns(), BLOCK / 32) {
+            for lines in pieces(tile.rows(), 8 * planes) {
+                self.bytes[..32 * block.len()].fill(0);
+                for row in block.start / words..block.end.div_ceil(words) {
+                    let (start, end) = (block.start.max(row * words), block.end - row * words);
+                    let own =
+                        &counts[row * width..][32 * (start - row * words)..width.min(32 * end)];
+                    self.load(lines.start / planes, own, 32 * (start - block.start));
+                }
+                for (word, signs) in
+                    iter::zip(&mut negative[..block.len()], self.signs.as_chunks::<32>().0)
+                {
+                    *word = top_bits(signs) as u32;
+                }
+                for line in lines.step_by(planes) {
+                    let mut fired = [0; BLOCK / 32];
+                    let bytes = self.bytes.as_chunks_mut::<32>().0;
+                    for (word, bytes) in iter::zip(&mut fired[..block.len()], bytes) {
+                        *word = top_bits(bytes) as u32;
+                        bytes.iter_mut().for_each(|byte| *byte <<= 1);
+                    }
+                    for (line, flip) in iter::zip(line.., &[!0, 0][..planes]) {
+                        let words = tile.row(line)[block.start - first..].iter_mut();
+                        for ((word, fired), negative) in words.zip(&fired).zip(&negative) {
+                            *word = fired & (negative ^ flip);
+                        }
+                    }
+                }
+            }
+        }
     }
 }
