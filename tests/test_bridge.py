@@ -168,3 +168,10 @@ def test_nvrtc_matches_the_plugin(tmp_path, monkeypatch, major, folder):
     candidates = _nvrtc.candidates()
     assert candidates[0] == tmp_path / folder / "lib" / f"libnvrtc.so.{major}"
     assert {path.name for path in candidates} == {f"libnvrtc.so.{major}"}
+
+
+def test_importing_leaves_out_the_packages_that_are_slow_to_load(python):
+    result = python(code="import sys, jax_ops; print(*sys.modules)")
+    loaded = set(result.stdout.split())
+    assert "jax_ops.sim" in loaded, result.stderr
+    assert not loaded & {"scipy.sparse", "matplotlib", "tqdm"}

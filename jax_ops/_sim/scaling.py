@@ -1,8 +1,8 @@
 """Measures of a matrix's weights, taken on the host in float64, and scaling by them."""
 
+from typing import Any
+
 import numpy as np
-import scipy.sparse
-from scipy.sparse.csgraph import connected_components
 
 from jax_ops._arrays import is_concrete
 from jax_ops._sparse.matrix import CSR
@@ -17,7 +17,9 @@ def stored(W: CSR | LowRank) -> CSR:
     return W.tocsr() if isinstance(W, LowRank) else W
 
 
-def _on_host(W: CSR | LowRank) -> scipy.sparse.csr_array:
+def _on_host(W: CSR | LowRank) -> Any:
+    import scipy.sparse
+
     W = stored(W)
     if not all(map(is_concrete, (W.data, W.indices, W.indptr))):
         raise TypeError("weights are measured on the host, so scale them outside of jit and vmap")
@@ -31,6 +33,8 @@ def rms(W: CSR | LowRank) -> float:
 
 
 def spectral_radius(W: CSR | LowRank) -> float:
+    from scipy.sparse.csgraph import connected_components
+
     matrix = _on_host(W)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
@@ -42,7 +46,7 @@ def spectral_radius(W: CSR | LowRank) -> float:
     return _growth(matrix)
 
 
-def _growth(matrix: scipy.sparse.csr_array) -> float:
+def _growth(matrix: Any) -> float:
     """How fast powers grow. ARPACK often misses the largest of a random matrix's crowded values."""
     vector = np.random.default_rng(0).normal(size=matrix.shape[0])
     products, estimates = 32, [np.inf, np.inf]
