@@ -11,7 +11,8 @@ from jax import export
 import jax_ops as jo
 from jax_ops import _native, sim
 from jax_ops._bridge import target_name
-from tests.cases import every_case, value_and_gradients
+from tests.cases import every_case
+from tests.cases.transforms import value_and_gradients
 from tests.sharding.meshes import collectives, each_axis_type, mesh_of, placed
 from tests.support import assert_close, assert_equal
 

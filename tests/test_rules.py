@@ -9,15 +9,8 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
-from tests.cases import (
-    CASES,
-    SPARSE_CASES,
-    every_case,
-    for_cases,
-    of_floats,
-    stack,
-    value_and_gradients,
-)
+from tests.cases import CASES, SPARSE_CASES, every_case, for_cases
+from tests.cases.transforms import of_floats, stack, value_and_gradients
 from tests.support import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

@@ -13,7 +13,8 @@ import numpy as np
 
 import jax_ops as jo
 from jax_ops import sim
-from tests.cases import CASES, value_and_gradients
+from tests.cases import CASES
+from tests.cases.transforms import value_and_gradients
 
 
 class Heap(ctypes.Structure):

@@ -12,7 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ops as jo
 from jax_ops import sim
-from tests.cases import every_case, stack, value_and_gradients
+from tests.cases import every_case
+from tests.cases.transforms import stack, value_and_gradients
 from tests.sharding.meshes import collectives, each_axis_type, mesh_of, placed
 from tests.support import assert_close, assert_equal, random_matrix, random_spikes
 
