@@ -28,6 +28,15 @@ class Group:
     def size(self) -> int:
         return self.stop - self.start
 
+    def __getitem__(self, chosen: slice) -> "Group":
+        check_kind("the index of a population", chosen, slice, "a slice, such as [3:4]")
+        start, stop, stride = chosen.indices(self.size)
+        if stride != 1 or stop <= start:
+            raise ValueError(
+                f"{chosen} must choose one or more neighbours among {self.size} neurons"
+            )
+        return Group(self.population, self.start + start, self.start + stop)
+
 
 class Population(Node):
     """Neurons of one model. `cells[:3200]` can stand wherever the whole can.
@@ -61,13 +70,7 @@ class Population(Node):
             raise ValueError(f"method must be one of {METHODS}, got {self.method!r}")
 
     def __getitem__(self, chosen: slice) -> Group:
-        check_kind("the index of a population", chosen, slice, "a slice, such as [3:4]")
-        start, stop, stride = chosen.indices(self.size)
-        if stride != 1 or stop <= start:
-            raise ValueError(
-                f"{chosen} must choose one or more neighbours among {self.size} neurons"
-            )
-        return Group(self.name, start, stop)
+        return Group(self.name, 0, self.size)[chosen]
 
 
 def as_group(name: str, value: Any) -> Group:

@@ -52,6 +52,7 @@ test_errors = raises_each(
             "method must be one of": lambda: CELLS.replace(method="rk4"),
             "has the name of a variable": lambda: CELLS.replace(synapses={"v": sim.Delta()}),
             "one or more neighbours": lambda: CELLS[::2],
+            "among 2 neurons": lambda: CELLS[:2][2:],
             "W must have shape (2, 3)": lambda: sim.Projection(CELLS[1:], CELLS, W),
             "W.data is inf": lambda: sim.Projection(CELLS, CELLS, W.with_data(np.inf)),
             "within the bounds of STDP": lambda: linked(plasticity=RULE.replace(high=0.5)),

@@ -38,6 +38,14 @@ def test_probes_record_their_slices(network):
     assert_equal(records["v"], potentials)
 
 
+@pytest.mark.parametrize("inner", [np.s_[:], np.s_[3:40], np.s_[-7:], np.s_[90:5000]])
+def test_a_slice_of_a_slice_counts_from_its_own_start(network, inner):
+    (cells,) = network.populations
+    _, spikes = network.run(network.init(), 30, sim.Spikes(cells[100:200][inner]))
+    raster = expected_of(network, 30)[0]["cells"]
+    assert_equal(unpacked({0: spikes})[0], raster[:, 100:200][:, inner])
+
+
 @pytest.mark.parametrize("steps", [0, 3, 500])
 def test_simulate_equals_run(network, capsys, steps):
     got = network.simulate(network.init(), steps, probes_of(network))
