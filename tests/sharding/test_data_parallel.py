@@ -70,7 +70,7 @@ def round_trip(coding, packed):
 
 
 def low_rank(W, x):
-    return x @ jo.LowRank(W, W.data[:80].reshape(40, 2), W.data[:10].reshape(5, 2))
+    return x @ jo.LowRank(W, W.data[:80].reshape(40, 2), W.data[:10].reshape(5, 2) / 4)
 
 
 def templates(W, x):
@@ -78,7 +78,8 @@ def templates(W, x):
     return jo.spike_templates(x[..., None], times, times % 2, 2, 1, 2, align=True).std()
 
 
-# Each takes a 40 x 5 matrix and `[3, 8, 40]`, where only the second axis is sharded.
+# Each takes a 40 x 5 matrix and `[3, 8, 40]`, where only the second axis is sharded. Sums are kept
+# small: the loss takes their sine, and near 100, f32 rounding alone would use up the tolerance.
 TIME_MAJOR = {
     "s @ W": lambda W, x: jo.spike(x) @ W,
     "W @ s": lambda W, x: W.T @ x[..., None],
@@ -88,7 +89,7 @@ TIME_MAJOR = {
     "low rank": low_rank,
     "procedural": lambda W, x: x @ jo.Procedural(jax.random.key(0), W.shape, 3, W.data[:2]),
     "update_on_pre": lambda W, x: x @ jo.update_on_pre(W, x > 0, W.data[:5], (-1, 1)),
-    "update_on_post": lambda W, x: x @ jo.update_on_post(W, x[..., :5] > 0, x),
+    "update_on_post": lambda W, x: x @ jo.update_on_post(W, x[..., :5] > 0, x / 10),
     "float counts": lambda W, x: jnp.multiply(*jo.dynamic_spikes(x, dtype=x.dtype)),
     "trains": round_trip("twos_complement", packed=False),
     "packed trains": round_trip("ternary", packed=True),
