@@ -278,10 +278,7 @@ def test_gradients_do_not_make_the_weights():
         d_x, d_Q = jax.grad(loss, (0, 1), allow_int=True)(x, Q)
         return d_x, d_Q.scales
 
-    # Whether XLA picks cuBLAS, and so adds its workspace, depends on autotuning.
-    workspace = 2**25 if jax.default_backend() == "gpu" else 0
-    scratch, _ = scratch_bytes(gradients, 16, 18_944, 3584, np.float32)
-    assert scratch < 18_944 * 3584 / 4 + workspace
+    assert scratch_bytes(gradients, 16, 18_944, 3584, np.float32)[0] < 18_944 * 3584 / 4
 
 
 @large
