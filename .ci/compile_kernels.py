@@ -1,17 +1,30 @@
-"""`compile_kernels.py MAJOR [CAPABILITY...]`: compiles every CUDA kernel variant, with no GPU."""
+"""Compiles CUDA kernels with no GPU, which also checks their structs against Rust's."""
 
-import sys
-from concurrent.futures import ThreadPoolExecutor
+import argparse
 
 from jax_ops import _native, _nvrtc
 
-major, *capabilities = map(int, sys.argv[1:])
-capabilities = capabilities or [75, 80, 90, 120]
-_native.set_nvrtc_candidates(list(_nvrtc.places(major)))
-_, version = _native.nvrtc()
-with ThreadPoolExecutor() as threads:
-    compiled = threads.map(_native.compile_kernels, capabilities)
-    for capability, kernels in zip(capabilities, compiled, strict=True):
-        if not kernels or not all(cubin.startswith(b"\x7fELF") for _, cubin in kernels):
-            sys.exit(f"NVRTC {version} gave no machine code for sm_{capability}")
-        print(f"NVRTC {version[0]}.{version[1]}, sm_{capability}: {len(kernels)} kernels compiled")
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("major", type=int, help="of NVRTC: 12 or 13")
+parser.add_argument("capability", type=int, help="90 for sm_90")
+parser.add_argument("--only", default="", help="a part of a file's path")
+parser.add_argument(
+    "--share",
+    nargs=2,
+    type=int,
+    default=(0, 1),
+    metavar=("I", "N"),
+    help="every N-th variant from the I-th, and at least one of each kernel",
+)
+options = parser.parse_args()
+_native.set_nvrtc_candidates(list(_nvrtc.places(options.major)))
+(part, parts), variants = options.share, dict[tuple[str, str], list[int]]()
+for index, (file, name) in enumerate(_native.kernel_names(options.capability)):
+    if options.only in file:
+        variants.setdefault((file, name.split("<")[0]), []).append(index)
+chosen = [index for each in variants.values() for index in each[part::parts] or each[:1]]
+cubins = [_native.compile_kernel(options.capability, index) for index in chosen]
+if not cubins or not all(cubin.startswith(b"\x7fELF") for cubin in cubins):
+    raise SystemExit("NVRTC gave no machine code")
+major, minor = _native.nvrtc()[1]
+print(f"NVRTC {major}.{minor}, sm_{options.capability}: {len(cubins)} kernels compiled")

@@ -26,7 +26,7 @@ def _values(xp: Any, a: Any, b: Any, k: int, mode: str) -> tuple[Any, Any]:
     return 2 * a - 1 if mode == "xnor" else a, b if mode == "and" else 2 * b - 1
 
 
-def _trial(rows: int, columns: int, k: int, mode: str, turns: int, _unroll: int) -> Trial:
+def _trial(rows: int, columns: int, k: int, mode: str, repeats: int, _unroll: int) -> Trial:
     words, is_cpu = -(-k // 32), jax.default_backend() == "cpu"
     inputs = [
         (jax.random.bits(for_a, (rows, words)), jax.random.bits(for_b, (columns, words)))
@@ -48,11 +48,13 @@ def _trial(rows: int, columns: int, k: int, mode: str, turns: int, _unroll: int)
 
     ours = partial(jo.bit_matmul, k=k, mode=mode)
     contenders = [
-        Contender(OURS, "", partial(in_loop, ours, inputs, turns)),
-        Contender("dense", "matmul", lambda: in_loop(matmul, [widened(*x) for x in inputs], turns)),
+        Contender(OURS, "", partial(in_loop, ours, inputs, repeats)),
+        Contender(
+            "dense", "matmul", lambda: in_loop(matmul, [widened(*x) for x in inputs], repeats)
+        ),
     ]
     return Trial(
-        INPUTS * turns,
+        INPUTS * repeats,
         contenders,
         lambda y: check_close(y[down, across], expected, 0),
         4 * ((rows + columns) * words + rows * columns) if rows <= CHECKED else None,
@@ -60,13 +62,13 @@ def _trial(rows: int, columns: int, k: int, mode: str, turns: int, _unroll: int)
 
 
 def _products(
-    platform: str, rows: int, columns: int, k: int, turns: int, *modes: str
+    platform: str, rows: int, columns: int, k: int, repeats: int, *modes: str
 ) -> list[Case]:
     return [
         Case(
             f"bits: {mode}, {rows:,} x {columns:,}, k = {k:,}",
             (platform,),
-            partial(_trial, rows, columns, k, mode, turns),
+            partial(_trial, rows, columns, k, mode, repeats),
         )
         for mode in modes or ["xnor"]
     ]

@@ -72,11 +72,11 @@ def trial(draw: Callable[[jax.Array], Any], op: Any, formula: Formula, _unroll: 
     size = sum(x.size * x.dtype.itemsize for x in moved)
     count = 4 if jax.default_backend() == "cpu" or op is None else 32 if size < 1e8 else 8
     # Starting a loop on a GPU takes most of a millisecond.
-    turns = 10 if count == 4 else 100
+    repeats = 10 if count == 4 else 100
     inputs = [(draw(key),) for key in keys[:count]]
     expected = jax.tree.leaves(formula(np, _last_rows(inputs[-1][0])))
     # XLA makes a copy only if it is returned.
-    prepare = partial(in_calls if op is None else in_loop, inputs=inputs, turns=turns)
+    prepare = partial(in_calls if op is None else in_loop, inputs=inputs, repeats=repeats)
 
     def check(result: Any) -> None:
         for got, exact in zip(jax.tree.leaves(_last_rows(result)), expected, strict=True):
@@ -86,7 +86,10 @@ def trial(draw: Callable[[jax.Array], Any], op: Any, formula: Formula, _unroll: 
     contenders = [Contender("dense", "plain JAX", partial(prepare, partial(formula, jnp)))]
     if op is not None:
         contenders.insert(0, Contender(OURS, "", partial(prepare, op)))
-    return Trial(len(inputs) * turns, contenders, check, size)
+    if op in (_encode, _pack):
+        unchecked = partial(op, overflow="saturate")
+        contenders.insert(1, Contender(OURS, "saturating", partial(prepare, unchecked)))
+    return Trial(len(inputs) * repeats, contenders, check, size)
 
 
 def _floats(rows: int, key: jax.Array) -> jax.Array:

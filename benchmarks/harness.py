@@ -1,4 +1,4 @@
-"""Times the contenders of a case in turns, and checks what each computes."""
+"""Times the contenders of a case in repeats, and checks what each computes."""
 
 import statistics
 import time
@@ -78,34 +78,34 @@ def check_close(got: Any, expected: np.ndarray, tolerance: float) -> None:
         raise WrongResult(f"the relative error is {error:.2g}, above {tolerance}")
 
 
-def in_calls(function: Callable[..., Any], inputs: list[tuple], turns: int) -> Callable[[], Any]:
-    """Applies a function to every input, `turns` times, and gives the result for the last."""
+def in_calls(function: Callable[..., Any], inputs: list[tuple], repeats: int) -> Callable[[], Any]:
+    """Applies a function to every input, `repeats` times, and gives the result for the last."""
     apply = jax.jit(lambda inputs: [function(*arguments) for arguments in inputs])
 
     def run() -> Any:
-        for _ in range(turns):
+        for _ in range(repeats):
             results = apply(inputs)
         return results[-1]
 
     return run
 
 
-def in_loop(function: Callable[..., Any], inputs: list[tuple], turns: int) -> Callable[[], Any]:
+def in_loop(function: Callable[..., Any], inputs: list[tuple], repeats: int) -> Callable[[], Any]:
     """The same in one call, since on a GPU a call from Python takes longer than a small kernel."""
     if jax.default_backend() == "cpu":
-        return in_calls(function, inputs, turns)
+        return in_calls(function, inputs, repeats)
 
     @jax.jit
     def run(inputs: list[tuple]) -> Any:
         # The barriers keep the work in the loop, and have all of each result computed.
-        def turn(_: int, carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        def repeat(_: int, carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
             total, tied = lax.optimization_barrier((carry[0], inputs))
             results = lax.optimization_barrier([function(*arguments) for arguments in tied])
             firsts = [x.ravel()[0].astype(np.float32) for x in jax.tree.leaves(results)]
             return sum(firsts, total), results[-1]
 
         last = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *inputs[-1]))
-        return lax.fori_loop(0, turns, turn, (jnp.float32(0), last))
+        return lax.fori_loop(0, repeats, repeat, (jnp.float32(0), last))
 
     return lambda: run(inputs)[1]
 
@@ -113,7 +113,7 @@ def in_loop(function: Callable[..., Any], inputs: list[tuple], turns: int) -> Ca
 def measure(
     case: Case, libraries: Iterable[str] | None, rounds: int, unroll: int, seconds: float
 ) -> list[Timing]:
-    """A contender gets no more turns once it has been timed for `seconds`.
+    """A contender gets no more rounds once it has been timed for `seconds`.
 
     A failure of ours raises. A peer that fails is reported and left out.
     """

@@ -58,7 +58,7 @@ def _corner(x: jax.Array) -> np.ndarray:
 def _trial(draw: Draw, op: Any, rows: int, _unroll: int) -> Trial:
     is_cpu = jax.default_backend() == "cpu"
     # A GPU's clock follows its power draw with a lag, so a run lasts long enough to set its own.
-    steps, turns = (
+    steps, repeats = (
         (MATRICES, 1) if is_cpu else (64, 30) if rows <= 64 else (8, min(2**18 // rows, 256))
     )
     keys, draw = jax.random.split(jax.random.key(0), steps), jax.jit(draw, static_argnums=1)
@@ -86,10 +86,10 @@ def _trial(draw: Draw, op: Any, rows: int, _unroll: int) -> Trial:
 
     routes = [(OURS, "", ours), ("dense", "matmul", matmul), ("dense", "dequantize", dequantized)]
     contenders = [
-        Contender(library, route, partial(in_loop, function, inputs, turns))
+        Contender(library, route, partial(in_loop, function, inputs, repeats))
         for library, route, function in routes
     ]
-    return Trial(steps * turns, contenders, check)
+    return Trial(steps * repeats, contenders, check)
 
 
 def _cases(platform: str, stage: str, draw: Draw, op: Any, sweep: list[int]) -> list[Case]:

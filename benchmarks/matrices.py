@@ -52,7 +52,7 @@ def build(spec: Spec) -> Matrix:
     if spec.kind == "fly":
         matrix = scipy.io.mmread(FLY, spmatrix=False).tocsr().astype(np.float32)
     else:
-        lengths = rng.poisson(spec.row, spec.size)
+        lengths: np.ndarray = rng.poisson(spec.row, spec.size)
         if spec.kind == "power law":
             lengths = np.minimum(rng.pareto(1.5, spec.size) * spec.row / 2 + 1, spec.size)
         if spec.kind == "half in one row":

@@ -55,6 +55,15 @@ def _prepared(matrix: Any) -> jo.CSR:
     return _ours(matrix).prepare()
 
 
+def _unsorted(matrix: Any) -> jo.CSR:
+    """Prepared with each row in a random order."""
+    data, indices, indptr = _arrays(matrix, share=True)
+    rows = jnp.repeat(jnp.arange(matrix.shape[0]), jnp.diff(indptr), total_repeat_length=matrix.nnz)
+    order = jnp.lexsort((jax.random.bits(jax.random.key(0), rows.shape), rows))
+    shuffled = data[order] if len(data) > 1 else data, indices[order], indptr
+    return jo.CSR(shuffled, shape=matrix.shape).prepare()
+
+
 def _deterministic(matrix: Any) -> jo.CSR:
     return _ours(matrix).prepare(deterministic=True)
 
@@ -103,6 +112,7 @@ def _routes(ours: Callable, peer: Callable, cusparse: Callable, dense: Callable)
     return [
         Route(OURS, "plain", _ours, ours),
         Route(OURS, "prepared", _prepared, ours),
+        Route(OURS, "unsorted", _unsorted, ours),
         Route(OURS, "deterministic", _deterministic, ours),
         Route("brainevent", "CSR", _brainevent, peer),
         Route("brainevent", "TCSR", _tiled, peer, needs_x64=True),
@@ -145,7 +155,8 @@ def _usable(routes: list[Route], shape: tuple[int, int]) -> list[Route]:
 
 def training_routes(shape: tuple[int, int]) -> list[Route]:
     """For `s @ W` and its gradients. The weight gradient of jax.sparse is a dense product."""
-    return _usable([route for route in _SCATTER if route.library != "jax.sparse"], shape)
+    routes = [r for r in _SCATTER if r.library != "jax.sparse" and r.convert is not _unsorted]
+    return _usable(routes, shape)
 
 
 def scatter_routes(shape: tuple[int, int]) -> list[Route]:

@@ -1,5 +1,6 @@
 """From importing a library to its first product, in a fresh process with nothing cached."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -36,6 +37,8 @@ def measure(libraries: Iterable[str] | None) -> list[Timing]:
     for library, product in _PRODUCTS.items():
         if (libraries is None or library in libraries) and find_spec(library.replace("-", "_")):
             command = [sys.executable, "-c", _PROGRAM.format(product=product)]
-            microseconds = round(1e6 * float(subprocess.check_output(command).split()[-1]), 0)
+            # From 12.9, NVRTC shares the driver's cache on disk.
+            output = subprocess.check_output(command, env=os.environ | {"CUDA_CACHE_DISABLE": "1"})
+            microseconds = round(1e6 * float(output.split()[-1]), 0)
             timings.append(Timing(NAME, library, "s @ W", microseconds, microseconds, microseconds))
     return timings

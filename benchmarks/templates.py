@@ -18,7 +18,7 @@ from examples import templates
 
 SNIPPETS, SHAPE, SEGMENTS = 2_000_000, (4, 90), 384
 CHANNELS, RATE, UNITS, BEFORE, AFTER = 384, 30_000, 300, 30, 60
-TURNS = 5
+REPEATS = 5
 
 
 def _check(snippets: Any, result: Any) -> None:
@@ -49,22 +49,22 @@ def _moments(crowded_share: float, _: int) -> Trial:
         ids = rng.integers(SEGMENTS, size=SNIPPETS) * (rng.random(SNIPPETS) >= crowded_share)
         inputs.append((_snippets(seed), jnp.asarray(ids)))
     contenders = [
-        Contender(OURS, "segment_moments", partial(in_calls, _ours, inputs, TURNS)),
-        Contender("dense", "segment_sum, twice", partial(in_calls, _two_passes, inputs, TURNS)),
+        Contender(OURS, "segment_moments", partial(in_calls, _ours, inputs, REPEATS)),
+        Contender("dense", "segment_sum, twice", partial(in_calls, _two_passes, inputs, REPEATS)),
     ]
     check = partial(_check, np.asarray(inputs[-1][0])[ids == 0])
-    return Trial(TURNS * len(inputs), contenders, check, inputs[0][0].nbytes)
+    return Trial(REPEATS * len(inputs), contenders, check, inputs[0][0].nbytes)
 
 
 def _copy(_: int) -> Trial:
     inputs = [(_snippets(seed),) for seed in range(2)]
-    contender = Contender("dense", "copy", partial(in_calls, jnp.negative, inputs, TURNS))
+    contender = Contender("dense", "copy", partial(in_calls, jnp.negative, inputs, REPEATS))
     expected = -np.asarray(inputs[-1][0][-100:])
 
     def check(result: jax.Array) -> None:
         check_close(result[-100:], expected, 0)
 
-    return Trial(TURNS * len(inputs), [contender], check, 2 * inputs[0][0].nbytes)
+    return Trial(REPEATS * len(inputs), [contender], check, 2 * inputs[0][0].nbytes)
 
 
 def _spikeinterface(

@@ -81,11 +81,30 @@ def load(path: Path, transpose: bool = False) -> jo.CSR:
     return W.T.tocsr() if transpose else W
 
 
+def parse(parser: argparse.ArgumentParser, plot: str) -> tuple[argparse.Namespace, jo.CSR]:
+    """The command line, with the arguments that any script on a connectome has, and the matrix."""
+    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("--transpose", action="store_true", help="the columns are presynaptic")
+    parser.add_argument("--plot", type=Path, default=Path(plot))
+    args = parser.parse_args()
+    if not args.plot.parent.is_dir():
+        parser.error(f"--plot: there is no folder {args.plot.parent}")
+    try:
+        return args, load(args.file, args.transpose)
+    except UNREADABLE as error:
+        parser.error(f"cannot read {args.file} as Matrix Market or SciPy .npz: {error}")
+
+
+def input_gains(W: jo.CSR) -> jax.Array:
+    """For each neuron, the factor that makes the sizes of its inputs sum to 1."""
+    total_input = jnp.ones(W.shape[0], bool) @ W.with_data(jnp.abs(W.data))
+    return jnp.where(total_input > 0, 1 / total_input, 0)
+
+
 @partial(jax.jit, static_argnames="steps")
 def spread(W: jo.CSR, stimulated: jax.Array, threshold: float, steps: int) -> jax.Array:
     """The spikes at each step, while the stimulated neurons fire as fast as they can."""
-    total_input = jnp.ones(W.shape[0], bool) @ W.with_data(jnp.abs(W.data))
-    gain = jnp.where(total_input > 0, 1 / total_input, 0)
+    gain = input_gains(W)
 
     def advance(
         state: tuple[jax.Array, jax.Array], _: None
@@ -128,24 +147,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("file", type=Path, metavar="FILE")
     parser.add_argument(
         "--stimulate", type=int, nargs="+", metavar="NEURON",
         help="counted from 0 (default: the 1%% with the most output)",
     )  # fmt: skip
     parser.add_argument("--threshold", type=float, default=0.25, help="(default: %(default)s)")
     parser.add_argument("--steps", type=int, default=60, help="(default: %(default)s)")
-    parser.add_argument("--transpose", action="store_true", help="the columns are presynaptic")
-    parser.add_argument("--plot", type=Path, default=Path("connectome.png"))
-    args = parser.parse_args()
-    if not args.plot.parent.is_dir():
-        parser.error(f"--plot: there is no folder {args.plot.parent}")
+    args, W = parse(parser, "connectome.png")
     if not args.threshold >= 0:
         parser.error("--threshold must be at least 0")
-    try:
-        W = load(args.file, args.transpose)
-    except UNREADABLE as error:
-        parser.error(f"cannot read {args.file} as Matrix Market or SciPy .npz: {error}")
 
     neurons = W.shape[0]
     if not 1 <= args.steps <= MOST_RECORDED // neurons:

@@ -49,14 +49,21 @@ def numpy_generator(key: jax.Array) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
+def delay_steps(rng: np.random.Generator, mean: float, count: int) -> np.ndarray:
+    """As in NEST, one below half a step is drawn again, and `v` first moves a step after it."""
+    delays = mean * (1 + 0.5 * rng.standard_normal(count, np.float32))
+    while len(short := np.flatnonzero(delays < DT / 2)):
+        delays[short] = mean * (1 + 0.5 * rng.standard_normal(len(short), np.float32))
+    return np.minimum(np.floor(delays / DT + 1.5), LONGEST_DELAY_STEPS).astype(np.uint8)
+
+
 def project(
     key: jax.Array, source: sim.Population, target: sim.Population, count: int, weight: float
 ) -> sim.Projection:
     W = jo.connect.fixed_total(key, (source.size, target.size), count, allow_repeats=True)
     rng = numpy_generator(jax.random.fold_in(key, 1))
     weights = weight * (1 + 0.1 * rng.standard_normal(count, np.float32))
-    delays = (1.5 if weight > 0 else 0.75) * (1 + 0.5 * rng.standard_normal(count, np.float32))
-    steps = np.clip(np.round(delays / DT), 1, LONGEST_DELAY_STEPS).astype(np.uint8)
+    steps = delay_steps(rng, 1.5 if weight > 0 else 0.75, count)
     return sim.Projection(source, target, W.with_data(weights), delay_steps=steps)
 
 
@@ -67,7 +74,10 @@ def microcircuit(key: jax.Array, scale: float = 1.0) -> tuple[sim.Network, sim.S
     Albada et al. 2015).
     """
     gain = float(scale**-0.5)
-    neuron = sim.LIF(tau=10, rest=-65, threshold=-50, reset=-65, refractory=2, resistance=10 / 250)
+    # NEST counts its refractory 2 ms from the end of the step that fired.
+    neuron = sim.LIF(
+        tau=10, rest=-65, threshold=-50, reset=-65, refractory=2 + DT, resistance=10 / 250
+    )
     synapses = {"current": sim.Current(tau=TAU_SYNAPSE)}
     sizes = np.round(NEURONS * scale).astype(int)
     layers = [sim.Population(*pair, neuron, synapses) for pair in zip(NAMES, sizes, strict=True)]

@@ -1,6 +1,7 @@
-"""Streams a raw int16 recording in chunks, and plots each unit's template and its deviation.
+"""Streams a recording in chunks, and plots each unit's template and its deviation.
 
-The file holds samples by channels, with no header. Without a file, SpikeInterface generates one.
+The file holds samples by channels: a .npy array, or raw int16 with no header. Without a file,
+SpikeInterface generates one.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,18 +25,51 @@ MARGIN = 4
 MOST_PLOTTED = 12
 
 
+class Layout(NamedTuple):
+    dtype: np.dtype
+    samples: int
+    channels: int
+    offset: int = 0
+    is_by_channel: bool = False
+
+
+def layout_of(path: Path, channels: int | None) -> Layout:
+    with path.open("rb") as file:
+        is_array = file.read(6) == np.lib.format.MAGIC_PREFIX
+    if is_array:
+        array = np.lib.format.open_memmap(path, "r")
+        if (
+            array.ndim != 2
+            or array.dtype.kind not in "iuf"
+            or channels not in (None, array.shape[1])
+        ):
+            wanted = f"numbers of shape (samples, {channels or 'channels'})"
+            raise ValueError(f"{path} must hold {wanted}, not {array.dtype}{array.shape}")
+        if channels is None and array.shape[0] < array.shape[1]:
+            raise ValueError(f"{path} has shape {array.shape}; save it as samples by channels")
+        samples, channels = array.shape
+        return Layout(array.dtype, samples, channels, array.offset, not array.flags.c_contiguous)
+    if channels is None or channels < 1:
+        raise ValueError("a raw recording needs a positive --channels")
+    samples, rest = divmod(size := path.stat().st_size, channels * SAMPLE.itemsize)
+    if rest or not samples:
+        raise ValueError(f"{size:,} bytes are not whole samples of {channels} int16 channels")
+    return Layout(SAMPLE, samples, channels)
+
+
 def chunks(
-    path: Path, channels: int, times: np.ndarray, before: int, after: int, length: int
+    path: Path, layout: Layout, times: np.ndarray, before: int, after: int, length: int
 ) -> Iterator[tuple[jax.Array, int, slice]]:
     """Overlapping traces, the first sample of each, and which of the sorted times are its own."""
-    row = channels * SAMPLE.itemsize
-    samples = path.stat().st_size // row
+    dtype, samples, channels, offset, is_by_channel = layout
     for start in tqdm(range(0, samples, length), unit="chunk", disable=None):
         first, last = max(start - before - MARGIN, 0), min(start + length + after + MARGIN, samples)
         # A map for each chunk, since pages stay in memory for as long as theirs does.
-        traces = np.memmap(path, SAMPLE, "r", first * row, (last - first, channels))
+        traces = np.memmap(
+            path, dtype, "r", offset, (samples, channels), "F" if is_by_channel else "C"
+        )
         own = slice(*np.searchsorted(times, [start, start + length]))
-        yield jax.device_put(np.asarray(traces)), first, own
+        yield jax.device_put(np.asarray(traces[first:last], dtype.newbyteorder("="))), first, own
 
 
 @partial(jax.jit, static_argnums=(4, 5), donate_argnums=0)
@@ -54,7 +89,7 @@ def add_chunk(
 
 def stream(
     path: Path,
-    channels: int,
+    channels: int | None,
     times: np.ndarray,
     units: np.ndarray,
     before: int = 30,
@@ -67,10 +102,11 @@ def stream(
     order = np.argsort(times := times.astype(np.int64), kind="stable")
     times, units = times[order], units[order].astype(np.int32)
     nothing = np.zeros(0, np.int32)
-    empty = np.zeros((0, channels), SAMPLE)
+    layout = layout_of(path, channels)
+    empty = np.zeros((0, layout.channels), layout.dtype)
     total = jo.spike_templates(empty, nothing, nothing, int(units.max()) + 1, before, after)
-    length = chunk_samples or max(CHUNK_BYTES // (channels * SAMPLE.itemsize), 1)
-    for traces, first, own in chunks(path, channels, times, before, after, length):
+    length = chunk_samples or max(CHUNK_BYTES // (layout.channels * layout.dtype.itemsize), 1)
+    for traces, first, own in chunks(path, layout, times, before, after, length):
         # Padded to a power of two with spikes that are ignored, so that few sizes are compiled.
         count = int(own.stop - own.start)
         spikes = np.full((2, 1 << count.bit_length()), -1, np.int32)
@@ -105,13 +141,11 @@ def read_column(path: Path) -> np.ndarray:
     return values.ravel()
 
 
-def read_spikes(args: argparse.Namespace) -> tuple[int, np.ndarray, np.ndarray]:
-    if None in (args.channels, args.times, args.units) or args.channels < 1:
-        raise ValueError("a recording needs --times, --units and a positive --channels")
+def read_spikes(args: argparse.Namespace) -> tuple[int | None, np.ndarray, np.ndarray]:
+    if None in (args.times, args.units):
+        raise ValueError("a recording needs --times and --units")
     if not args.recording.is_file():
         raise ValueError(f"there is no file {args.recording}")
-    if (size := args.recording.stat().st_size) % (args.channels * SAMPLE.itemsize) or not size:
-        raise ValueError(f"{size:,} bytes are not whole samples of {args.channels} int16 channels")
     times, units = read_column(args.times), read_column(args.units)
     if len(times) != len(units):
         raise ValueError(f"there are {len(times):,} times, but {len(units):,} units")
@@ -147,7 +181,7 @@ def plot(moments: jo.Moments, names: np.ndarray, before: int, rate: float, path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recording", type=Path, nargs="?")
-    parser.add_argument("--channels", type=int)
+    parser.add_argument("--channels", type=int, help="of a raw recording")
     parser.add_argument("--times", type=Path, help="a .npy file of each spike's sample")
     parser.add_argument("--units", type=Path, help="a .npy file of each spike's unit")
     parser.add_argument("--rate", type=float, default=30_000, help="samples a second")

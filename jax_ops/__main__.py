@@ -26,6 +26,11 @@ def _print_setup() -> None:
         print(f"NVRTC {major}.{minor} at {path}")
     except RuntimeError:
         print("NVRTC not found (only a GPU needs it)")
+    try:
+        major, minor = divmod(_native.driver_version() // 10, 100)
+        print(f"Driver for CUDA {major}.{minor}")
+    except RuntimeError:
+        print("No CUDA driver (only a GPU needs one)")
 
 
 def _wrong_results() -> list[str]:

@@ -1,11 +1,15 @@
 """Takes in what users pass as arrays, without changing a value unnoticed."""
 
+import math
 import operator
-from typing import Any
+from numbers import Number
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jax_ops._jax import Tracer, eagerly
 
 AnyArray = jax.Array | np.ndarray
 
@@ -13,19 +17,68 @@ AnyArray = jax.Array | np.ndarray
 MAX_AXIS = 2**31 - 1
 # From this size, compiling a reduction on the device is worth sparing a copy to the host.
 _REDUCE_IN_PLACE_FROM = 1 << 22
+# Brian2, Pint, Astropy, quantities, brainunit and unyt. NumPy would strip their units.
+_WITH_UNITS = {"Quantity", "VariableView", "unyt_array"}
+
+NO_GRADIENT = (
+    "is of dtype float0, since it is the gradient of integers. Differentiate and optimize the "
+    "weights alone, and put them on a matrix with W.with_data(weights) or "
+    "W.with_data(gradient.data)"
+)
+
+
+class NotAnArray:
+    """Stands for an array. NumPy would take it for one object, which is never equal to a number."""
+
+    # The method that gives the array.
+    _densifier: ClassVar[str]
+    # Makes NumPy leave `s @ W` to the class.
+    __array_ufunc__ = None
+    __hash__ = object.__hash__
+
+    def _refusal(self) -> TypeError:
+        return TypeError(f"a {type(self).__name__} is not an array; its {self._densifier} is")
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        raise self._refusal()
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Number | np.generic | AnyArray) or is_traced(other):
+            raise self._refusal()
+        return NotImplemented
+
+
+def _is_item(value: Any) -> bool:
+    return not isinstance(value, list | tuple)
 
 
 def as_array(name: str, value: Any) -> AnyArray:
     """A JAX array as it is, and anything else as a NumPy array of bools, integers or floats."""
-    if isinstance(value, list | tuple) and any(is_traced(x) for x in jax.tree.leaves(value)):
+    is_list = isinstance(value, list | tuple)
+    kinds = set(map(type, jax.tree.leaves(value, _is_item))) if is_list else {type(value)}
+    if any(base.__name__ in _WITH_UNITS for kind in kinds for base in kind.__mro__):
+        raise TypeError(
+            f"{name} must be plain numbers, but has a unit. Divide by the unit that is meant: "
+            "times are in ms, and rates in Hz"
+        )
+    if is_list and any(issubclass(kind, Tracer) for kind in kinds):
         value = jnp.asarray(value)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} must not be a masked array; use its filled() method")
     try:
-        array = value if isinstance(value, jax.Array) else np.asarray(value)
+        is_kept = isinstance(value, jax.Array)
+        array = value if is_kept else np.asarray(None if isinstance(value, NotAnArray) else value)
     except ValueError as error:
         raise ValueError(f"{name} must be an array, but is not: {error}") from None
-    if not (array.dtype == bool or is_integer(array) or is_float(array)):
+    if array.dtype == jax.dtypes.float0:
+        raise TypeError(f"{name} {NO_GRADIENT}")
+    if jnp.issubdtype(array.dtype, jnp.floating) and not is_float(array):
+        raise TypeError(
+            f"{name} has dtype {array.dtype}, but kernels take floats of 16, 32 or 64 bits alone; "
+            "cast it, for example with astype(jnp.bfloat16)"
+        )
+    is_number = array.dtype == bool or is_integer(array) or is_float(array)
+    if not is_number or array.dtype.kind == "m":
         got = type(value).__name__ if array.dtype == object else f"dtype {array.dtype}"
         raise TypeError(f"{name} must be an array of bools, integers or floats, got {got}")
     if array.dtype.kind == "V" and is_integer(array):  # Kernels take none of less than a byte.
@@ -36,7 +89,7 @@ def as_array(name: str, value: Any) -> AnyArray:
 
 
 def is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)
+    return isinstance(value, Tracer)
 
 
 def is_integer(array: AnyArray) -> bool:
@@ -72,8 +125,17 @@ def extremes(array: AnyArray) -> tuple[Any, Any]:
     """The least and the greatest of a concrete array that is not empty, as Python numbers."""
     if array.size < _REDUCE_IN_PLACE_FROM:
         array = np.asarray(array)
-    with jax.ensure_compile_time_eval(), np.errstate(invalid="ignore"):
+    with eagerly(), np.errstate(invalid="ignore"):
+        if is_float(array) and has_nan(array):
+            return math.nan, math.nan
         return array.min().item(), array.max().item()
+
+
+def has_nan(array: Any, axis: int | None = None) -> Any:
+    """XLA's `max` loses a NaN on CPU, and its `isnan(array).any()` takes memory."""
+    with np.errstate(over="ignore"):
+        total = abs(array).sum(axis)
+    return total != total
 
 
 def check_range(name: str, array: AnyArray, low: float, high: float, rule: str) -> None:
@@ -89,10 +151,36 @@ def check_range(name: str, array: AnyArray, low: float, high: float, rule: str) 
     raise ValueError(f"{where} is {np.asarray(array)[place]!s}, but {rule}")
 
 
-def check_positive(name: str, array: AnyArray, dtype: np.dtype) -> None:
-    """Raises unless concrete values are positive and finite, also as the float `dtype`."""
+def is_within(array: AnyArray, low: float, high: float) -> jax.Array:
+    """Whether each value is in `[low, high]`, whose ends need not fit its dtype."""
+    array = jnp.asarray(array)
+    if is_float(array):
+        array = array.astype(real_dtype(array.dtype))
+        most = float(np.finfo(array.dtype).max)
+        low, high = (end if np.isinf(end) else min(max(end, -most), most) for end in (low, high))
+    else:
+        array = array.astype(np.int8) if array.dtype == bool else array
+        limits = np.iinfo(array.dtype)
+        low, high = math.ceil(max(low, limits.min)), math.floor(min(high, limits.max))
+        if low > high:
+            return jnp.zeros(array.shape, bool)
+    return (array >= array.dtype.type(low)) & (array <= array.dtype.type(high))
+
+
+def nan_unless(is_valid: Any, values: Any) -> jax.Array:
+    """Float values, and their derivatives, with NaN where they are not valid.
+
+    The NaN is 0 / 0 and no constant, which `jax_debug_nans` would stop at for valid values too.
+    """
+    flags = jnp.asarray(is_valid).astype(jnp.result_type(values))
+    with jax.numpy_rank_promotion("allow"):
+        return values * (flags / flags)
+
+
+def positive_range(dtype: np.dtype) -> tuple[float, float, str]:
+    """The arguments of `check_range` for what must be positive and finite, also as `dtype`."""
     limits = np.finfo(dtype)
-    check_range(name, array, float(limits.tiny), float(limits.max), "must be positive and finite")
+    return float(limits.tiny), float(limits.max), "must be positive and finite"
 
 
 def as_floats(name: str, value: Any) -> jax.Array:
@@ -141,7 +229,10 @@ def as_key(key: Any) -> jax.Array:
 
 
 def as_interval(name: str, value: Any, dtype: np.dtype, may_be_open: bool = False) -> jax.Array:
-    """`(low, high)` as an array. If it may be open, an end may be infinite or None."""
+    """`(low, high)` as an array. If it may be open, an end may be infinite or None.
+
+    Traced ends that would raise become NaN.
+    """
     is_pair = len(value) == 2 if isinstance(value, tuple | list) else np.shape(value) == (2,)
     if not is_pair:
         raise TypeError(f"{name} must be (low, high), got {value!r}")
@@ -150,7 +241,11 @@ def as_interval(name: str, value: Any, dtype: np.dtype, may_be_open: bool = Fals
     if any(end.ndim for end in ends):
         raise ValueError(f"{name} must be two scalars, got shapes {[end.shape for end in ends]}")
     if not all(map(is_concrete, ends)):
-        return jnp.stack([to_jax(name, end, dtype) for end in ends])
+        pair = jnp.stack([to_jax(name, end, dtype) for end in ends])
+        is_ordered = pair[0] <= pair[1]
+        return nan_unless(
+            is_ordered if may_be_open else is_ordered & jnp.isfinite(pair[1] - pair[0]), pair
+        )
     low, high = map(float, ends)
     if not (low <= high and (may_be_open or high - low <= float(jnp.finfo(dtype).max))):
         kind = "numbers" if may_be_open else "finite"
@@ -170,4 +265,7 @@ def to_jax(name: str, array: AnyArray, dtype: Any = None) -> jax.Array:
         return array
     if jnp.issubdtype(dtype, jnp.integer) and not np.can_cast(array.dtype, dtype):
         check_range(name, array, np.iinfo(dtype).min, np.iinfo(dtype).max, f"must fit {dtype}")
-    return jnp.asarray(np.array(array, dtype) if isinstance(array, np.ndarray) else array, dtype)
+    if isinstance(array, np.ndarray):
+        # Unlike `jnp.asarray`, this compiles nothing for a new shape.
+        return jax.device_put(np.array(array, dtype))
+    return jnp.asarray(array, dtype)

@@ -13,7 +13,6 @@ Inputs = Sequence[jax.Array | None]
 
 
 def target_name(op: str) -> str:
-    # Compiled programs outlive a release, so a change to any op's signature needs a new version.
     return f"jax_ops_v1_{op}"
 
 
@@ -27,10 +26,11 @@ def _filled(inputs: Inputs) -> list[jax.Array]:
 
 
 def _typed(attributes: Mapping[str, int | str]) -> dict[str, Any]:
-    return {name: x if isinstance(x, str) else np.int64(x) for name, x in attributes.items()}
+    typed = {name: x if isinstance(x, str) else np.int64(x) for name, x in attributes.items()}
+    return typed | {"release": _native.RELEASE}
 
 
-def call(op: str, inputs: Inputs, results: Any, **attributes: int) -> Any:
+def call(op: str, inputs: Inputs, results: Any, **attributes: int | str) -> Any:
     """Calls a handler. `results` is one or a list of anything with a shape and a dtype."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), results)
     return jax.ffi.ffi_call(target_name(op), shapes)(*_filled(inputs), **_typed(attributes))
@@ -41,10 +41,20 @@ def call_in_place(
     inputs: Inputs,
     updated: jax.Array,
     scratch: Sequence[jax.ShapeDtypeStruct] = (),
-    **attributes: int,
+    **attributes: int | str,
 ) -> jax.Array:
     """Calls a handler that updates one array in its own buffer. XLA supplies the scratch."""
     return call_updating(op, inputs, [updated], scratch, **attributes)[0]
+
+
+def call_by_name(
+    op: str, inputs: Mapping[str, jax.Array | None], outputs: Mapping[str, Any], **attributes: int
+) -> jax.Array:
+    """`call_in_place` with the first of `outputs` updated. None is left out."""
+    inputs, outputs = ({k: x for k, x in xs.items() if x is not None} for xs in (inputs, outputs))
+    names = {"input_names": " ".join([*inputs, ""]), "output_names": " ".join([*outputs, ""])}
+    updated, *scratch = list[Any](outputs.values())
+    return call_in_place(op, [*inputs.values()], updated, scratch, **names, **attributes)
 
 
 def call_updating(
@@ -63,7 +73,10 @@ def call_updating(
 
 def _register() -> None:
     _native.set_nvrtc_candidates(_nvrtc.candidates())
-    for op, on_cpu, on_cuda in _native.handlers():
+    handlers = _native.handlers()
+    # Any handler tells a program of another release to export again, where XLA would find none.
+    gone = [(op, *handlers[0][1:]) for op in ("csr_gather", "csr_indexed", "csr_scatter")]
+    for op, on_cpu, on_cuda in handlers + gone:
         jax.ffi.register_ffi_target(target_name(op), on_cpu, platform="cpu")
         # Kernels are compiled while initializing, since the first execution may be a graph capture.
         stages = {"initialize": on_cuda, "execute": on_cuda}

@@ -8,7 +8,7 @@ from jax import export
 from jax_ops import _native
 from jax_ops._bridge import target_name
 from jax_ops._quant.int8 import QuantizedInt8
-from jax_ops._sim.state import State
+from jax_ops._sim.model.state import State
 from jax_ops._sparse.index import Index
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._sparse.packed import PackedSpikes
@@ -20,8 +20,8 @@ from jax_ops._templates.moments import Moments
 def export_checks() -> list[export.DisabledSafetyCheck]:
     """The `disabled_checks` that let `jax.export.export` keep calls to this library.
 
-    JAX refuses any custom call that it does not know to be stable. These names carry a version.
-    A process that loads the program must import `jax_ops` first.
+    JAX refuses any custom call that it does not know to be stable. A process that loads the
+    program must first import the release of `jax_ops` that exported it.
 
     >>> from jax_ops import pack_bits
     >>> exported = jax.export.export(jax.jit(pack_bits), disabled_checks=export_checks())

@@ -6,18 +6,16 @@ made only when the operands are one device's share. `axes` is 0 or None for each
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad
 
-from jax_ops._rules import Axes, Rule, aval_like, mapped_first
+from jax_ops._bound import Bound, of_one
+from jax_ops._jax import Rule, UndefinedPrimal, is_undefined_primal
+from jax_ops._rules import Axes, aval_like, mapped_first
 from jax_ops._sharding.batch import Batch, Places
-
-if TYPE_CHECKING:
-    from jax_ops._primitive import Bound
 
 
 def leading(axes: Axes) -> Axes:
@@ -25,7 +23,7 @@ def leading(axes: Axes) -> Axes:
     return tuple(None if axis is None else 0 for axis in axes)
 
 
-def run(*operands: jax.Array, inner: "Bound", axes: Axes) -> list[jax.Array]:
+def run(*operands: jax.Array, inner: Bound, axes: Axes) -> list[jax.Array]:
     def one(slices: dict[int, jax.Array]) -> list[jax.Array]:
         return inner(*(slices.get(i, whole) for i, whole in enumerate(operands)))
 
@@ -33,17 +31,12 @@ def run(*operands: jax.Array, inner: "Bound", axes: Axes) -> list[jax.Array]:
     return inner.join(operands, axes) or lax.map(one, mapped)
 
 
-def of_one(avals: Sequence[Any], axes: Axes) -> list[Any]:
-    pairs = zip(avals, axes, strict=True)
-    return [x if axis is None else aval_like(x, x.shape[1:], x.dtype) for x, axis in pairs]
-
-
-def abstract(*avals: Any, inner: "Bound", axes: Axes) -> list[Any]:
+def abstract(*avals: Any, inner: Bound, axes: Axes) -> list[Any]:
     size = avals[axes.index(0)].shape[0]
     return [aval_like(x, (size, *x.shape), x.dtype) for x in inner.abstract(of_one(avals, axes))]
 
 
-def split(*avals: Any, inner: "Bound", axes: Axes) -> Batch:
+def split(*avals: Any, inner: Bound, axes: Axes) -> Batch:
     own = inner.split(of_one(avals, axes))
 
     def behind(places: Places, axis: int | None = 0) -> Places:
@@ -56,24 +49,24 @@ def split(*avals: Any, inner: "Bound", axes: Axes) -> Batch:
     return Batch((*map(behind, operands, axes),), (*map(behind, own.results),), combine)
 
 
-def jvp(operands: Any, tangents: Any, results: Any, inner: "Bound", axes: Axes) -> list[Any]:
+def jvp(operands: Any, tangents: Any, results: Any, inner: Bound, axes: Axes) -> list[Any]:
     return jax.vmap(inner.jvp, (axes, axes, 0))(tuple(operands), tuple(tangents), results)
 
 
-def transpose(cotangents: Any, *operands: Any, inner: "Bound", axes: Axes) -> list[Any]:
-    avals = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in operands]
-    unknown = [ad.UndefinedPrimal(aval) for aval in of_one(avals, axes)]
+def transpose(cotangents: Any, *operands: Any, inner: Bound, axes: Axes) -> list[Any]:
+    avals = [x.aval if is_undefined_primal(x) else jax.typeof(x) for x in operands]
+    unknown = [UndefinedPrimal(aval) for aval in of_one(avals, axes)]
 
     def one(cotangents: list[jax.Array], known: Sequence[Any]) -> list[Any]:
         given = [unknown[i] if x is None else x for i, x in enumerate(known)]
         return inner.transpose(cotangents, given)
 
-    known = tuple(None if ad.is_undefined_primal(x) else x for x in operands)
+    known = tuple(None if is_undefined_primal(x) else x for x in operands)
     each = jax.vmap(one, (0, axes))(list(cotangents), known)
     return [x if x is None or axes[i] == 0 else x.sum(0) for i, x in enumerate(each)]
 
 
-def batch(operands: Sequence[jax.Array], outer: Axes, inner: "Bound", axes: Axes) -> Any:
+def batch(operands: Sequence[jax.Array], outer: Axes, inner: Bound, axes: Axes) -> Any:
     """The new axis goes inside the loop, if the op can take it."""
 
     def one(*operands: jax.Array) -> list[jax.Array] | None:

@@ -2,6 +2,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 VERSION: str
+# A hash of the native sources.
+RELEASE: str
+
+def layout(group: str, name: str) -> int:
+    """A constant of `src/cuda/layout.rs`."""
+
+def operations(platform: str) -> list[str]:
+    """Those of the IR on "cpu" or "cuda", like "lt f32 f32 bool"."""
 
 def handlers() -> list[tuple[str, object, object]]:
     """Each op's name, and capsules of its CPU and CUDA handlers."""
@@ -12,5 +20,11 @@ def set_nvrtc_candidates(paths: Sequence[Path | str]) -> None:
 def nvrtc() -> tuple[Path, tuple[int, int]]:
     """Loads NVRTC, and returns its path and version."""
 
-def compile_kernels(capability: int) -> list[tuple[str, bytes]]:
-    """Compiles every kernel variant, for example for 90, and returns names and cubins."""
+def driver_version() -> int:
+    """Opens the CUDA driver, and returns its version: 12030 for 12.3."""
+
+def kernel_names(capability: int) -> list[tuple[str, str]]:
+    """The file and the name of every kernel variant that a GPU can run, such as 90 for sm_90."""
+
+def compile_kernel(capability: int, index: int) -> bytes:
+    """The cubin of one of those."""

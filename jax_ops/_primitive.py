@@ -1,6 +1,5 @@
 """Turns an op's kernels and rules into a JAX primitive."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,22 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
 
-from jax_ops import _mapped
-from jax_ops._rules import Axes, Rule, mapped_first, stacked, vary_together
+from jax_ops import _jax, _mapped
+from jax_ops._bound import Bound
+from jax_ops._jax import Rule
+from jax_ops._rules import Axes, mapped_first, vary_together
 from jax_ops._sharding.automatic import lower_over_automatic_axes
-from jax_ops._sharding.batch import Batch, mesh_of
+from jax_ops._sharding.batch import mesh_of
 from jax_ops._sharding.explicit import is_explicitly_split, over_explicit_axes
 
 _NATIVE_PLATFORMS = "cpu", "cuda"
-# A cached rule sees no program around it. JAX calls this option temporary.
-_IN_CONTEXT: dict[str, Any] = (
-    {"cacheable": False}
-    if "cacheable" in inspect.signature(mlir.register_lowering).parameters
-    else {}
-)
 
 
 @dataclass(eq=False, repr=False)
@@ -35,10 +28,11 @@ class Op:
             `aval_like`, so that it keeps the mesh axes that it varies over.
         native: `(platform, *operands)` to the result on "cpu" or "cuda", through `_bridge`.
         reference: `(*operands)` to the result in plain JAX, for every other platform.
+        exported_reference: What stands for it in an exported program, if that must differ.
         jvp: `(operands, tangents, result)` to the result's tangent. A zero tangent is None. An op
             with only integer results needs no such rule.
         transpose: `(cotangent, *operands)` to a cotangent or None for each operand. The cotangent
-            is never a symbolic zero. Only an op that `jvp` rules apply to tangents needs it.
+            is a symbolic zero only as one of several. Only ops that `jvp` rules apply need it.
         batch: `(operands, axes)` to the result and its mapped axis, or to None where the kernel
             cannot batch those operands, and is to be run in a loop. By default, the mapped axis
             joins those of `split`.
@@ -48,12 +42,14 @@ class Op:
         multiple_results: Whether results, and their avals and tangents, come as lists.
         lower: From `native`, with its platform given, to a lowering rule that looks at the program
             around it.
+        without: From the places of the results that nothing reads to parameters that spare them.
     """
 
     name: str
     abstract: Rule
     native: Rule
     reference: Rule
+    exported_reference: Rule | None = None
     jvp: Rule | None = None
     transpose: Rule | None = None
     batch: Rule | None = None
@@ -61,25 +57,23 @@ class Op:
     split: Rule | None = None
     multiple_results: bool = False
     lower: Callable[[Rule], Rule] | None = None
+    without: Rule | None = None
 
     def __post_init__(self) -> None:
-        self._primitive = primitive = Primitive(self.name)
-        primitive.multiple_results = self.multiple_results
-        primitive.def_impl(partial(xla.apply_primitive, primitive))
-        primitive.def_abstract_eval(self.abstract)
+        transpose = self._transpose if self.transpose else None
+        rules = self.abstract, self._jvp, transpose, self._batch
+        self._primitive = primitive = _jax.new_primitive(self.name, self.multiple_results, *rules)
+        if self.without:
+            _jax.register_unused_results(primitive, self.without)
         if self.lower:
             # JAX cannot join uncached rules for several platforms, so one rule serves them all.
             rule = partial(self._lower_in_context, self.lower, replace(self, lower=None))
-            mlir.register_lowering(primitive, rule, **_IN_CONTEXT)
+            _jax.register_lowering_in_context(primitive, rule)
         else:
-            mlir.register_lowering(primitive, partial(self._lower, self.reference))
+            _jax.register_lowering(primitive, self._lower_reference)
             for platform in _NATIVE_PLATFORMS:
                 rule = partial(self._lower, partial(self.native, platform))
-                mlir.register_lowering(primitive, rule, platform=platform)
-        ad.primitive_jvps[primitive] = self._jvp
-        if self.transpose:
-            ad.primitive_transposes[primitive] = self._transpose
-        batching.primitive_batchers[primitive] = self._batch
+                _jax.register_lowering(primitive, rule, platform=platform)
 
     def __repr__(self) -> str:
         return self.name
@@ -96,7 +90,7 @@ class Op:
     def unlisted(self, results: Sequence[Any]) -> Any:
         return list(results) if self.multiple_results else results[0]
 
-    def _bound(self, params: dict[str, Any]) -> "Bound":
+    def _bound(self, params: dict[str, Any]) -> Bound:
         return Bound(self, tuple(sorted(params.items())))
 
     def _lower(self, function: Rule, context: Any, *values: Any, **params: Any) -> Any:
@@ -105,22 +99,27 @@ class Op:
 
         batch = self._bound(params).split(context.avals_in)
         partitioned = lower_over_automatic_axes(run, batch, context, *values)
-        return partitioned or mlir.lower_fun(run)(context, *values)
+        return partitioned or _jax.lower_fun(run)(context, *values)
+
+    def _lower_reference(self, context: Any, *values: Any, **params: Any) -> Any:
+        is_exported = _jax.is_exporting(context)
+        function = (self.exported_reference if is_exported else None) or self.reference
+        return self._lower(function, context, *values, **params)
 
     def _lower_in_context(
         self, lower: Callable[[Rule], Rule], plain: "Op", context: Any, *values: Any, **params: Any
     ) -> Any:
-        platform, *others = context.platforms or context.module_context.platforms
+        platform, *others = _jax.platforms_of(context)
         if platform in _NATIVE_PLATFORMS and not others:
             return lower(partial(self.native, platform))(context, *values, **params)
-        return mlir.lower_fun(plain, self.multiple_results)(context, *values, **params)
+        return _jax.lower_fun(plain, self.multiple_results)(context, *values, **params)
 
     def _jvp(self, operands: Sequence[jax.Array], tangents: Any, **params: Any) -> tuple[Any, Any]:
         operands = [jnp.asarray(x) for x in operands]  # jax 0.9 may pass NumPy constants.
         results = self.listed(self(*operands, **params))
         given = [None if _is_zero(tangent) else tangent for tangent in tangents]
         found = zip(results, self._bound(params).jvp(operands, given, results), strict=True)
-        filled = [ad.Zero(jax.typeof(x).to_tangent_aval()) if d is None else d for x, d in found]
+        filled = [_jax.Zero(jax.typeof(x).to_tangent_aval()) if d is None else d for x, d in found]
         return self.unlisted(results), self.unlisted(filled)
 
     def _transpose(self, cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
@@ -129,6 +128,9 @@ class Op:
         return self._bound(params).transpose(cotangents, operands)
 
     def _batch(self, operands: Sequence[jax.Array], outer: Axes, **params: Any) -> tuple[Any, Any]:
+        if all(axis is None for axis in outer):
+            results = self.listed(self(*operands, **params))
+            return self.unlisted(results), self.unlisted([None] * len(results))
         op = self._bound(params)
         loop = _loop if mesh_of([jax.typeof(x) for x in operands]) else _mapped.run
         results, axis = op.batch(operands, outer) or (
@@ -138,63 +140,13 @@ class Op:
         return self.unlisted(results), self.unlisted([axis] * len(results))
 
 
-@dataclass(frozen=True)
-class Bound:
-    """An op's rules with its parameters filled in. Results always come as lists."""
-
-    op: Op
-    params: tuple[tuple[str, Any], ...]
-
-    def _apply(self, rule: Rule | None, *args: Any) -> Any:
-        return rule(*args, **dict(self.params)) if rule else None
-
-    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
-        return self.op.listed(self._apply(self.op, *operands))
-
-    def abstract(self, avals: Sequence[Any]) -> list[Any]:
-        return self.op.listed(self._apply(self.op.abstract, *avals))
-
-    def split(self, avals: Sequence[Any]) -> Batch:
-        batch = self._apply(self.op.split, *avals)
-        return batch or Batch.of(0, [], [None] * len(self.abstract(avals)))
-
-    def jvp(self, operands: Any, tangents: Any, results: list[jax.Array]) -> list[Any]:
-        tangent = self._apply(self.op.jvp, operands, tangents, self.op.unlisted(results))
-        return [None] * len(results) if tangent is None else self.op.listed(tangent)
-
-    def transpose(self, cotangents: list[jax.Array], operands: Sequence[Any]) -> list[Any]:
-        return list(self._apply(self.op.transpose, self.op.unlisted(cotangents), *operands))
-
-    def batch(self, operands: Sequence[jax.Array], axes: Axes) -> tuple[list[Any], int] | None:
-        if self.op.batch:
-            batched = self._apply(self.op.batch, operands, axes)
-            return batched and (self.op.listed(batched[0]), batched[1])
-        given = mapped_first(operands, axes)
-        split = self.split(_mapped.of_one([*map(jax.typeof, given)], axes))
-        if split.starts is None:
-            return None
-        starts, start_in_results = split.starts
-        own = {i: start for i, start in enumerate(starts) if start is not None}
-        if any(axis is not None and i not in own for i, axis in enumerate(axes)):
-            return None
-        for i, x in zip(
-            own, stacked([operands[i] for i in own], [axes[i] for i in own]), strict=True
-        ):
-            given[i] = jnp.moveaxis(x, 0, own[i])
-        return self(*given), start_in_results
-
-    def join(self, operands: Sequence[jax.Array], axes: Axes) -> list[jax.Array] | None:
-        joined = self._apply(self.op.join, operands, axes)
-        return None if joined is None else self.op.listed(joined)
-
-
 @partial(jax.jit, static_argnums=0, inline=True)
 def _over_explicit_axes(op: Bound, *operands: jax.Array) -> list[jax.Array]:
     return over_explicit_axes(op, op.split([*map(jax.typeof, operands)]), *operands)
 
 
 def _is_zero(tangent: Any) -> bool:
-    return isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0
+    return isinstance(tangent, _jax.Zero) or tangent.dtype == jax.dtypes.float0
 
 
 _loop = Op(

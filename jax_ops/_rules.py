@@ -1,6 +1,6 @@
 """What the rules of all ops share."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_ops._jax import Rule, varying_axes
 from jax_ops._sharding.explicit import broadcast_beside, split_alike
 
-Rule = Callable[..., Any]
 Axes = Sequence[int | None]
 
 
@@ -57,14 +57,9 @@ def total(terms: Iterable[jax.Array | None]) -> jax.Array | None:
     return sum(nonzero[1:], start=nonzero[0]) if nonzero else None
 
 
-def _varying_axes(x: jax.Array) -> frozenset[Any]:
-    aval = jax.typeof(x)
-    return aval.mat.varying if hasattr(aval, "mat") else aval.vma  # `vma` is jax 0.9's name.
-
-
 def vary_together(operands: Sequence[jax.Array]) -> list[jax.Array]:
     """Under `shard_map`, makes all vary over the same axes; transposed, that sums gradients."""
-    varying = [_varying_axes(x) for x in operands]
+    varying = [varying_axes(jax.typeof(x)) for x in operands]
     common = frozenset().union(*varying)
     return [
         x if axes == common else lax.pcast(x, tuple(sorted(common - axes, key=str)), to="varying")

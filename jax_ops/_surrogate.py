@@ -1,6 +1,7 @@
 """The spike function, with surrogate derivatives. XLA fuses these well, so they are plain JAX."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,17 +33,21 @@ def spike(x: ArrayLike, surrogate: str | Surrogate = "superspike") -> jax.Array:
     >>> float(jax.grad(spike)(0.1))
     0.25
     """
+    x = as_floats("x", x)
+    return with_slope((x > 0).astype(x.dtype), x, slope_at(x, surrogate))
+
+
+def slope_at(x: jax.Array, surrogate: str | Surrogate) -> jax.Array:
     if isinstance(surrogate, str):
         if surrogate not in _SURROGATES:
             raise ValueError(f"surrogate must be one of {list(_SURROGATES)}, got {surrogate!r}")
         surrogate = _SURROGATES[surrogate]
     elif not callable(surrogate):
         raise TypeError(f"surrogate must be a name or a function, got {type(surrogate).__name__}")
-    x = as_floats("x", x)
     slope = jnp.asarray(surrogate(x), x.dtype)
     if slope.shape not in ((), x.shape):
         raise ValueError(f"surrogate must return the shape of x, {x.shape}, got {slope.shape}")
-    return with_slope((x > 0).astype(x.dtype), x, slope)
+    return slope
 
 
 # The slope is an argument, so that a surrogate may close over traced values.
@@ -57,3 +62,12 @@ def _with_slope_jvp(
     primals: tuple[jax.Array, jax.Array, ArrayLike], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
     return with_slope(*primals), tangents[1] * primals[2]
+
+
+def tied(values: Any, twins: Any) -> Any:
+    """A pytree, with the derivatives of another. XLA computes the twins only for those."""
+
+    def one(x: jax.Array, twin: jax.Array) -> jax.Array:
+        return with_slope(x, twin, 1.0) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+    return jax.tree.map(one, values, twins)

@@ -3,6 +3,7 @@
 A key always gives the same matrix, on any device and with any number of threads, for one version
 of NumPy, whose generators draw the structure on the host. `weights` is a scalar, which all entries
 share, or an initializer such as `jax.nn.initializers.normal(0.1)`, called with a key and `(nnz,)`.
+One that needs two axes, such as `lecun_normal()`, gets the mean fan-in and the mean fan-out.
 """
 
 from jax_ops._connect.blocks import blocks

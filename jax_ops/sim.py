@@ -1,21 +1,33 @@
 """Simulates whole networks in one kernel. Times are in ms, and rates in Hz."""
 
 from jax_ops._sim.chunks import Interrupted
-from jax_ops._sim.clock import Clock
-from jax_ops._sim.inputs import Constant, Poisson, Timed
+from jax_ops._sim.model.clock import Clock
+from jax_ops._sim.model.inputs import Constant, Noise, Poisson, Timed
+from jax_ops._sim.model.neurons import (
+    LI,
+    LIF,
+    AdaptiveLIF,
+    AdEx,
+    Drive,
+    HodgkinHuxley,
+    Izhikevich,
+    Neuron,
+    Relay,
+)
+from jax_ops._sim.model.population import Group, Population
+from jax_ops._sim.model.probes import Counts, Spikes, Trace
+from jax_ops._sim.model.projection import STDP, Projection
+from jax_ops._sim.model.state import State
+from jax_ops._sim.model.synapses import Conductance, Current, Delta
 from jax_ops._sim.network import Network
-from jax_ops._sim.neurons import LIF, AdaptiveLIF, Drive, Izhikevich, Neuron, Relay
 from jax_ops._sim.plots import plot_raster, plot_rate, spike_times
-from jax_ops._sim.population import Group, Population
-from jax_ops._sim.probes import Counts, Spikes, Trace
-from jax_ops._sim.projection import STDP, Projection
 from jax_ops._sim.reservoir import Reservoir
-from jax_ops._sim.state import State
-from jax_ops._sim.synapses import Conductance, Current, Delta
 
 __all__ = [
+    "LI",
     "LIF",
     "STDP",
+    "AdEx",
     "AdaptiveLIF",
     "Clock",
     "Conductance",
@@ -25,10 +37,12 @@ __all__ = [
     "Delta",
     "Drive",
     "Group",
+    "HodgkinHuxley",
     "Interrupted",
     "Izhikevich",
     "Network",
     "Neuron",
+    "Noise",
     "Poisson",
     "Population",
     "Projection",

@@ -16,6 +16,9 @@ enum class Bool : u8 {};
 enum class f16 : u16 {};
 enum class bf16 : u16 {};
 
+// From src/cuda/layout.rs.
+#include "layout.cuh"
+
 constexpr int kWarp = 32;
 constexpr u32 kAllLanes = 0xffffffff;
 
@@ -132,6 +135,16 @@ __device__ inline Real clipped(Real value, Real low, Real high) {
 
 template <class T>
 constexpr bool kIsFloat = kSame<T, f16> || kSame<T, bf16> || kSame<T, f32> || kSame<T, f64>;
+
+// What stands for a result of bad input: NaN, or the least integer.
+template <class T>
+__device__ inline T spoiled() {
+  if constexpr (kIsFloat<T>) {
+    return nearest<T>(__int_as_float(0x7fc00000));
+  } else {
+    return T(0x80000000);
+  }
+}
 
 // Rounds to a whole number, ties to even, which must be in range. For an integer type, NaN gives 0.
 template <class T, class Real>

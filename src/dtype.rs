@@ -1,6 +1,7 @@
 //! Element types, under their XLA, Rust and CUDA names.
 
 use half::{bf16, f16};
+use serde::Deserialize;
 
 /// A Rust type that buffers can be viewed as. Every bit pattern of it is a valid value.
 pub trait Element: Copy + Default + PartialEq + Send + Sync + sealed::Sealed + 'static {
@@ -22,7 +23,8 @@ pub struct Bool(pub u8);
 
 macro_rules! dtypes {
     ($($name:ident = $xla:literal, $rust:ty, $real:ty, $cuda:literal;)+) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Hash)]
+        #[serde(rename_all = "lowercase")]
         pub enum DType { $($name),+ }
 
         impl DType {

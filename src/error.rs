@@ -29,6 +29,10 @@ impl Error {
         Self { code: Code::FailedPrecondition, message: message.into() }
     }
 
+    pub(crate) fn within(self, place: impl fmt::Display) -> Self {
+        Self { message: format!("{place}: {}", self.message), ..self }
+    }
+
     /// A fault in this library.
     pub(crate) fn bug(message: impl fmt::Display) -> Self {
         let message = format!(

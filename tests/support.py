@@ -14,7 +14,11 @@ import scipy.sparse
 import jax_ops as jo
 from jax_ops._sparse import matrix, prepare
 
-needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+NO_GPU = "needs a GPU"
+needs_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason=NO_GPU)
+
+# Which of the two depends on the version of JAX, and on when it learns of the failure.
+RUN_TIME_ERROR = (jax.errors.JaxRuntimeError, ValueError)
 
 
 def _gigabytes():
@@ -82,9 +86,10 @@ def packed(s):
     return jo.PackedSpikes(words, s.shape[-1])
 
 
-def saved_as(name, state):
+def saved_as(name, state, module="jax_ops"):
     """A pickle of the public class `name`, as a release with this state wrote it."""
-    return b"\x80\x02cjax_ops\n%b\n)\x81%bb." % (name.encode(), pickle.dumps(state, 2)[2:-1])
+    parts = module.encode(), name.encode(), pickle.dumps(state, 2)[2:-1]
+    return b"\x80\x02c%b\n%b\n)\x81%bb." % parts
 
 
 def random_matrix(rng, lengths, columns, dtype=np.float32):

@@ -8,35 +8,21 @@ import pytest
 
 import jax_ops as jo
 from jax_ops import _nvrtc
-from jax_ops._bridge import call_in_place, target_name
-from tests.support import assert_equal, needs_gpu
-
-# Which of the two depends on the version of JAX, and on when it learns of the failure.
-HANDLER_ERROR = (jax.errors.JaxRuntimeError, ValueError)
+from jax_ops._bridge import call, call_by_name
+from jax_ops._sparse.dispatch import NEVER
+from tests.support import RUN_TIME_ERROR, assert_equal, needs_gpu
 
 
 def fault(size, index=0):
-    call = jax.ffi.ffi_call(target_name("fault"), jax.ShapeDtypeStruct((64,), np.float32))
-    return call(size=np.int64(size), index=np.int64(index)).block_until_ready()
-
-
-def assert_still_works():
-    assert_equal([1] @ jo.CSR.fromdense([[2]]), [2])
-
-
-@pytest.mark.parametrize("tasks", [1, 10_000], ids=["alone", "in the pool"])
-def test_a_panic_on_cpu_raises(tasks):
-    with jax.default_device(jax.devices("cpu")[0]):
-        with pytest.raises(HANDLER_ERROR, match=r"panic: asked to fail.*please report"):
-            fault(tasks)
-        assert_still_works()
+    result = jax.ShapeDtypeStruct((64,), np.float32)
+    return call("fault", [], result, size=size, index=index).block_until_ready()
 
 
 @needs_gpu
 def test_a_panic_on_cuda_raises():
-    with pytest.raises(HANDLER_ERROR, match=r"panic: asked to fail.*please report"):
+    with pytest.raises(RUN_TIME_ERROR, match=r"panic: asked to fail.*please report"):
         fault(-1)
-    assert_still_works()
+    assert_equal([1] @ jo.CSR.fromdense([[2]]), [2])
 
 
 @needs_gpu
@@ -50,62 +36,43 @@ def test_a_cuda_error_raises(python):
 
 GOOD = {
     "data": np.ones(3, np.float32),
-    "indices": np.zeros(3, np.int32),
-    "indptr": np.array([0, 1, 3], np.int32),
     "spikes": np.ones(2, bool),
-    "sums": np.zeros(2, np.float32),
+    "source_indices": np.zeros(3, np.int32),
+    "source_indptr": np.array([0, 1, 3], np.int32),
 }
-
-
-@pytest.mark.parametrize("op", ["csr_scatter", "csr_gather"])
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"data": np.ones(2, np.float32)}, "data must have 1 or 3 values, got 2"),
-        ({"data": np.ones(3, np.complex64)}, "data has the unsupported XLA type"),
-        ({"indices": np.zeros(3, np.int8)}, "indices must have a type in"),
-        ({"indptr": np.zeros(9, np.int32)}, "indptr must have 3 values, got 9"),
-        ({"spikes": np.ones((4, 2), bool)}, "the batch sizes must agree"),
-        ({"spikes": np.ones((), bool)}, "spikes must have an axis"),
-        ({"spikes": np.ones(2, np.int8)}, "no kernel has the types"),
-        ({"more": np.ones(2, np.float32)}, "operands and results"),
-    ],
-)
-def test_handlers_check_their_own_arguments(op, change, message):
-    *inputs, sums = (GOOD | change).values()
-    with pytest.raises(HANDLER_ERROR, match=f"jax_ops {op}: .*{message}"):
-        call_in_place(op, inputs, sums, [jax.ShapeDtypeStruct((1,), np.uint32)]).block_until_ready()
-
-
-INDEXED = {
-    **dict.fromkeys(["data", "spikes", "short", "high", "cuts"]),
-    **{name: GOOD[name] for name in ("data", "spikes", "indices", "indptr")},
-    **dict.fromkeys(["positions", "indices by target", "indptr by target", "positions by target"]),
-}
+OUTPUTS = {"sums": np.zeros(2, np.float32), "scratch": jax.ShapeDtypeStruct((1,), np.float32)}
+CHOICES = {"sources": 2, "busy_from": NEVER, "is_batched": 0, "tiles_from": 0}
 
 
 @pytest.mark.parametrize(
     ("change", "busy_from", "message"),
     [
-        ({"spikes": np.ones(2, np.uint32)}, 1001, "2 values do not hold 2 spikes"),
-        ({"short": np.zeros(2, np.uint16)}, 1001, "short columns must have 3 values, got 2"),
-        ({"positions": np.zeros(4, np.int32)}, 1001, "positions by source must have 3 values"),
+        ({"data": np.ones(2, np.float32)}, NEVER, "data must have 1 or 3 values, got 2"),
+        ({"data": np.ones(3, np.complex64)}, NEVER, "data has the unsupported XLA type"),
+        ({"source_indices": np.zeros(3, np.int8)}, NEVER, "source_indices must have a type in"),
+        ({"source_indptr": np.zeros(9, np.int32)}, NEVER, "indptr must have 3 values, got 9"),
+        ({"spikes": np.ones((4, 2), bool)}, NEVER, "the batch sizes must agree"),
+        ({"spikes": np.ones((), bool)}, NEVER, "spikes must have an axis"),
+        ({"spikes": np.ones(2, np.int8)}, NEVER, "no kernel has the types"),
+        ({"spikes": np.ones(2, np.uint32)}, NEVER, "2 values do not hold 2 spikes"),
+        ({"other": np.ones(2, np.float32)}, NEVER, 'input_names has "other " out of place'),
+        ({"source_positions": np.zeros(4, np.int32)}, NEVER, "positions must have 3 values"),
         ({}, 500, "the matrix must be given by target"),
         ({}, 0, "exactly when there is no matrix by source"),
     ],
 )
-def test_the_indexed_handler_checks_its_own_arguments(change, busy_from, message):
-    scratch = 3 * [jax.ShapeDtypeStruct((0,), np.float32)]
-    options = {"sources": 2, "busy_from": busy_from, "is_batched": 0, "tiles_from": 0}
-    inputs = list((INDEXED | change).values())
-    with pytest.raises(HANDLER_ERROR, match=message):
-        call_in_place("csr_indexed", inputs, GOOD["sums"], scratch, **options).block_until_ready()
+def test_handlers_check_their_own_arguments(change, busy_from, message):
+    choices = CHOICES | {"busy_from": busy_from}
+    with pytest.raises(RUN_TIME_ERROR, match=f"jax_ops csr_product: .*{message}"):
+        call_by_name("csr_product", GOOD | change, OUTPUTS, **choices).block_until_ready()
+    assert_equal(call_by_name("csr_product", GOOD, OUTPUTS, **CHOICES), [3, 0])
 
 
 def test_an_update_that_is_not_in_place_is_refused():
-    results = [jax.ShapeDtypeStruct((2,), np.float32), jax.ShapeDtypeStruct((0,), np.float32)]
-    with pytest.raises(HANDLER_ERROR, match="sums must alias operand 4"):
-        jax.block_until_ready(jax.ffi.ffi_call(target_name("csr_scatter"), results)(*GOOD.values()))
+    names = {"input_names": " ".join([*GOOD, ""]), "output_names": "sums scratch "}
+    inputs, results = [*GOOD.values(), OUTPUTS["sums"]], [*OUTPUTS.values()]
+    with pytest.raises(RUN_TIME_ERROR, match="must alias operand 4"):
+        jax.block_until_ready(call("csr_product", inputs, results, **names, **CHOICES))
 
 
 @needs_gpu

@@ -31,7 +31,7 @@ def test_the_examples_of_the_reference(tmp_path, monkeypatch):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
@@ -41,15 +41,22 @@ def test_links_lead_somewhere():
                 assert anchor in anchors, (page.name, name, anchor)
 
 
-def run_examples(page, count=1, **names):
-    for block in (ROOT / page).read_text().split("```python")[1 : 1 + count]:
-        exec(block.split("```")[0], names)
+def run_examples(page, count=1, only="", **names):
+    blocks = [text.split("```")[0] for text in (ROOT / page).read_text().split("```python")[1:]]
+    for block in [block for block in blocks if only in block][:count]:
+        exec(block, names)
     return names
 
 
 def test_readme_example():
     names = run_examples("README.md")
     assert_equal(names["spikes"] @ names["W"], [0, 2.5, 1])
+
+
+def test_scan_example():
+    weights = {"W_in": jnp.ones((5, 256)), "W_recurrent": jnp.eye(256), "decay": 0.9}
+    names = run_examples("docs/scan.md", jnp=jnp, jo=jo, inputs=jnp.ones((3, 32, 5)), **weights)
+    assert names["report"].fused and names["spikes"].all()
 
 
 def test_synapses_example():
@@ -63,6 +70,23 @@ def test_synapses_example():
 
 def test_simulation_example():
     assert 15 < run_examples("docs/simulation.md")["counts"].mean() < 30
+
+
+def test_integrator_example():
+    names = run_examples("docs/simulation.md", only="runge_kutta", sim=jo.sim)
+    cells = jo.sim.Population("cells", 2, names["FitzHughNagumo"]())
+    network = jo.sim.Network([cells], inputs=[jo.sim.Constant(cells, [-1, 0.8])])
+    silent, driven = network.run(network.init(jax.random.key(0)), 4000, jo.sim.Counts(cells))[1]
+    assert silent == 0
+    assert driven >= 10
+
+
+def test_gradient_of_a_run_example():
+    synapses = {"ge": jo.sim.Conductance(tau=5, reversal=0)}
+    cells = jo.sim.Population("cells", 3, jo.sim.LIF(tau=jnp.array([5, 9, 14.0])), synapses)
+    given = {"cells": cells, "weights": jnp.full((3, 3), 0.1), "delays": jnp.full((3, 3), 1.25)}
+    names = run_examples("docs/simulation.md", only="jax.grad", jax=jax, sim=jo.sim, **given)
+    assert all(x.shape == (3, 3) and abs(x).min() > 0 for x in names["gradients"])
 
 
 def test_templates_example():

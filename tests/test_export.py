@@ -14,9 +14,7 @@ from jax_ops._bridge import target_name
 from tests.cases import every_case
 from tests.cases.transforms import value_and_gradients
 from tests.sharding.meshes import collectives, each_axis_type, mesh_of, placed
-from tests.support import assert_close, assert_equal
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+from tests.support import RUN_TIME_ERROR, assert_close, assert_equal
 
 
 def saved(function, *args, **options):
@@ -89,13 +87,16 @@ def test_a_sharded_program_is_exported(kind):
     assert not (mesh.explicit_axes and collectives(compiled))
 
 
-def test_no_name_that_a_saved_program_may_call_is_lost():
-    released = """bit_matmul csr_gather csr_indexed csr_outer csr_outer_batch csr_outer_view
-        csr_scatter csr_update decode_spikes deliver_delayed delta_code encode_spikes int8_linear
-        low_rank_scatter moments pack_bits procedural_product round_groups simulate take_arrivals
-        unpack_bits"""
-    names = {target_name(op) for op, *_ in _native.handlers()}
-    assert {f"jax_ops_v1_{op}" for op in released.split()} <= names
+@pytest.mark.parametrize("handler", ["csr_product", "csr_scatter"])
+def test_a_program_of_another_release_says_to_export_again(monkeypatch, handler):
+    W, s = jo.CSR.fromdense([[1.0, 2.0], [0.0, 3.0]]), jnp.ones(2)
+    with monkeypatch.context() as other:
+        other.setattr(_native, "RELEASE", "another")
+        other.setattr("jax_ops._bridge.target_name", lambda _: target_name(handler))
+        checks = [export.DisabledSafetyCheck.custom_call(target_name(handler))]
+        program = export.export(jax.jit(lambda s: s @ W), disabled_checks=checks)(s).serialize()
+    with pytest.raises(RUN_TIME_ERROR, match=r"another release of jax-ops\. Export it again"):
+        export.deserialize(program).call(s).block_until_ready()
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ import pytest
 import jax_ops as jo
 from tests.quant.reference import assert_product, rounded
 
-CAPTURED = "smollm2_layers.npz"
+MODEL, CAPTURED = "distilbert/distilgpt2", "distilgpt2_layers.npz"
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def llm():
 
 def pretrained(llm):
     try:
-        folder = llm.find(llm.DEFAULT_MODEL)
+        folder = llm.find(MODEL)
     except OSError as error:
         pytest.skip(f"the model could not be downloaded: {error}")
     return llm.load(folder), llm.cut_into_windows(folder, llm.default_text(), 1024, 512)
@@ -45,7 +45,7 @@ def with_formulas(model):
 
     def linear(x, layer):
         threshold = jnp.clip(abs(x).mean(-1, keepdims=True) / 3, 1e-5, 1e4)
-        return threshold * (jnp.round(x / threshold) @ layer.weight.T), None
+        return threshold * (jnp.round(x / threshold) @ layer.weight.T) + layer.bias, None
 
     def convert(block):
         linears = block.linears.items()
@@ -63,7 +63,7 @@ def test_perplexity_is_near_the_float_models(llm):
     spiking, _ = llm.evaluate(
         llm.quantize(model, 128), partial(llm.spiking_linear, k=3), windows, ""
     )
-    assert 5 < exact < 20
+    assert 20 < exact < 35
     assert spiking == pytest.approx(exact, rel=0.1)
 
 
@@ -104,7 +104,7 @@ def captured(request):
 @pytest.mark.many_launches
 def test_captured_activations(captured):
     names = {key.split("/")[0] for key in captured}
-    assert max(abs(captured[f"{name}/counts"]).max() for name in names) > 1000
+    assert max(abs(captured[f"{name}/counts"]).max() for name in names) > 512
     for name in names:
         x, values, scales, counts = (
             captured[f"{name}/{p}"] for p in ("x", "values", "scales", "counts")

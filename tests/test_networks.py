@@ -11,7 +11,7 @@ import scipy.io
 import scipy.sparse
 
 import jax_ops as jo
-from examples import coba, connectome, stdp
+from examples import coba, connectome, fit_connectome, stdp
 from tests.support import assert_equal, assert_same_spikes, run_example
 
 PNG = b"\x89PNG"
@@ -88,6 +88,18 @@ def test_activity_spreads_through_the_fly(reference_data, tmp_path, monkeypatch,
     path = reference_data("drosophila_larva.mtx.gz")
     printed = run_example(connectome, monkeypatch, capsys, path, "--plot", tmp_path / "a.png")
     assert int(re.search(r"stimulating 29 reached (\S+)", printed)[1].replace(",", "")) > 300
+    assert (tmp_path / "a.png").read_bytes().startswith(PNG)
+
+
+@pytest.mark.many_launches
+def test_a_fit_finds_the_hidden_time_constants(rng, tmp_path, monkeypatch, capsys):
+    counts = rng.integers(1, 9, (60, 60)) * (rng.random((60, 60)) < 0.1)
+    scipy.io.mmwrite(tmp_path / "a.mtx", scipy.sparse.coo_array(counts))
+    options = tmp_path / "a.mtx", "--updates", 150, "--plot", tmp_path / "a.png"
+    printed = run_example(fit_connectome, monkeypatch, capsys, *options)
+    before, after = map(float, re.search(r"(\S+) Hz before, (\S+) Hz after", printed).groups())
+    weights, taus = map(float, re.search(r"weights (\S+), time constants (\S+)", printed).groups())
+    assert after < before / 3 and weights > 0.5 and taus > 0.9
     assert (tmp_path / "a.png").read_bytes().startswith(PNG)
 
 

@@ -9,11 +9,10 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
+import jax_ops as jo
 from tests.cases import CASES, SPARSE_CASES, every_case, for_cases
 from tests.cases.transforms import of_floats, stack, value_and_gradients
 from tests.support import assert_close
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def assert_twins_agree(case, transform, *args):
@@ -121,9 +120,10 @@ def test_shard_map(case, rng, sharded):
 @every_case
 def test_other_platforms_get_plain_jax(case, rng):
     args = case.draw(rng)
-    traced = jax.jit(value_and_gradients(case.op, args)).trace(*args)
+    function, checks = jax.jit(value_and_gradients(case.op, args)), jo.export_checks()
     for platform in "cpu", "cuda", "tpu":
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        exported = jax.export.export(function, platforms=[platform], disabled_checks=checks)
+        text = exported(*args).mlir_module()
         assert ("custom_call @jax_ops" in text) == (platform != "tpu")
 
 

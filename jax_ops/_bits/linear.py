@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import AnyArray, as_array, is_float, sum_dtype, to_jax
+from jax_ops._arrays import AnyArray, as_array, has_nan, is_float, nan_unless, sum_dtype, to_jax
 from jax_ops._bits.matmul import MOST_BITS, bit_matmul, check_rows
 from jax_ops._bits.pack import pack_bits
+from jax_ops._jax import SymbolicZero
 from jax_ops._rules import total
 from jax_ops._surrogate import with_slope
 
@@ -20,7 +20,8 @@ def binary_linear(x: ArrayLike, w: ArrayLike) -> jax.Array:
     """`sign(x) @ sign(w).T`, where the sign is +1 above zero and otherwise -1.
 
     The derivative of each sign is 1 where `|value| <= 1`, and 0 elsewhere. The result has the
-    promoted dtype of the float operands, or is int32 if there are none.
+    promoted dtype of the float operands, or is int32 if there are none. A NaN makes its row of
+    `x`, or its output of `w`, NaN.
 
     Args:
         x: `[..., in]`.
@@ -44,14 +45,19 @@ def _as_operand(name: str, array: AnyArray) -> jax.Array:
         return array
     with np.errstate(invalid="ignore"):
         is_positive = array > 0
-    return to_jax(name, is_positive, array.dtype if is_float(array) else bool)
+    if not is_float(array):
+        return to_jax(name, is_positive)
+    return to_jax(name, np.where(np.isnan(array), array, is_positive), array.dtype)
 
 
 @jax.custom_jvp
 def _layer(x: jax.Array, w: jax.Array) -> jax.Array:
     floats = [operand.dtype for operand in (x, w) if is_float(operand)]
     sums = bit_matmul(pack_bits(x), pack_bits(w), x.shape[-1])
-    return sums.astype(jnp.result_type(*floats)) if floats else sums
+    if not floats:
+        return sums
+    y = nan_unless(~has_nan(x, -1)[..., None], sums.astype(jnp.result_type(*floats)))
+    return nan_unless(~has_nan(w, -1), y)
 
 
 def _passes(x: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_ops._arrays import is_concrete
 from jax_ops._connect.rows import in_threads, offsets_of
+from jax_ops._jax import eagerly
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._sparse.structure import as_shape, checked, offset_dtype
 
@@ -40,7 +41,8 @@ def blocks(grid: Sequence[Sequence[CSR | CSC | None]]) -> CSR:
         places = _places(parts[k][1], shifts[k])
         indices[places] = np.asarray(W.indices) + int(lefts[j])
         order[places] = np.arange(entries[k], entries[k + 1])
-    return CSR((_joined_weights(list(placed.values()), order), indices, indptr), shape=shape)
+    joined = CSR((_joined_weights(list(placed.values()), order), indices, indptr), shape=shape)
+    return joined._with_reordering(any(W._is_reordered for W in placed.values()))
 
 
 def _placed(grid: Any) -> dict[tuple[int, int], CSR]:
@@ -59,7 +61,7 @@ def _placed(grid: Any) -> dict[tuple[int, int], CSR]:
                 )
             if not (is_concrete(W.indices) and is_concrete(W.indptr)):
                 raise TypeError(f"grid[{i}][{j}] must have concrete structure; join it outside jit")
-            with jax.ensure_compile_time_eval():
+            with eagerly():
                 stored = W.tocsr() if isinstance(W, CSC) else W
                 checked(0, stored.indices, stored.indptr, stored.shape)  # Not so, if built in jit.
             placed[i, j] = stored
@@ -121,8 +123,8 @@ def transposed(indices: np.ndarray, degree: int, shape: tuple[int, int]) -> tupl
         own = indices[first * degree : end * degree]
         indptr = np.arange(end - first + 1, dtype=offset_dtype(len(own))) * degree
         arrays = np.zeros(len(own), np.int8), own, indptr
-        turned = scipy.sparse.csr_array(arrays, shape=(end - first, columns)).tocsc()
-        return turned.indices + first, turned.indptr
+        transposed = scipy.sparse.csr_array(arrays, shape=(end - first, columns)).tocsc()
+        return transposed.indices + first, transposed.indptr
 
     parts = in_threads(by_column, pairwise(rows * i // count for i in range(count + 1)))
     indptr, shifts = _interleaved([(0, indptr) for _, indptr in parts], columns)

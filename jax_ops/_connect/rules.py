@@ -12,13 +12,15 @@ from jax.typing import ArrayLike
 from jax_ops._arrays import MAX_AXIS, as_array, as_flag, as_key, as_size, check_range, is_traced
 from jax_ops._connect.blocks import transposed
 from jax_ops._connect.rows import fill_rows, keys_of, offsets_of
+from jax_ops._connect.weights import drawn_weights
+from jax_ops._jax import eagerly
 from jax_ops._sparse.matrix import CSR
 from jax_ops._sparse.structure import Shape, as_shape, offset_dtype
 
 MAX_ENTRIES = 2**35
 MAX_SIDE = math.isqrt(MAX_AXIS)
 
-Weights = ArrayLike | Callable[[jax.Array, tuple[int]], ArrayLike]
+Weights = ArrayLike | Callable[[jax.Array, tuple[int, ...]], ArrayLike]
 # Indices and indptr.
 Drawn = tuple[np.ndarray, np.ndarray]
 
@@ -129,13 +131,17 @@ def fixed_total(
 
 def _share_among_rows(rng: np.random.Generator, places: "_Places", total: int) -> np.ndarray:
     """Draws a few too many independently, and removes the excess at random, which is exact."""
-    room = places.in_rows()
+    capacity = places.in_rows()
     if total == 0:
-        return np.zeros_like(room)
+        return np.zeros_like(capacity)
     share = (total + 4 * math.sqrt(total) + 4) / places.total
-    lengths = np.zeros_like(room)
+    lengths = np.zeros_like(capacity)
     while (drawn := int(lengths.sum())) < total:
-        lengths = rng.poisson(room * share) if places.repeats else rng.binomial(room, min(share, 1))
+        lengths = (
+            rng.poisson(capacity * share)
+            if places.repeats
+            else rng.binomial(capacity, min(share, 1))
+        )
     removed = rng.choice(drawn, drawn - total, replace=False)
     rows = np.searchsorted(np.cumsum(lengths), removed, side="right")
     return lengths - np.bincount(rows, minlength=len(lengths))
@@ -152,7 +158,7 @@ def torus(side: int, weights: Weights = 1.0, *, key: jax.Array | None = None) ->
     """
     if key is None and callable(weights):
         raise TypeError("torus needs a key when weights is an initializer")
-    with jax.ensure_compile_time_eval():
+    with eagerly():
         key = jax.random.key(0) if key is None else key
     return small_world_torus(key, side, 0, weights)
 
@@ -199,8 +205,8 @@ class _Places:
         return self.shape[1] - (np.arange(self.shape[0]) < self._diagonal)
 
     def as_degree(self, name: str, value: Any) -> int:
-        room = self.shape[1] - (self._diagonal > 0)
-        return as_size(name, value, 0, MAX_AXIS if self.repeats and room else room)
+        capacity = self.shape[1] - (self._diagonal > 0)
+        return as_size(name, value, 0, MAX_AXIS if self.repeats and capacity else capacity)
 
     def fill(self, rng: np.random.Generator, lengths: np.ndarray) -> Drawn:
         def forbidden(rows: np.ndarray) -> np.ndarray:
@@ -233,7 +239,7 @@ def _matrix(
     _check_entries(entries or 0)
     if not callable(weights) and (given := as_array("weights", weights).shape) not in ((), (1,)):
         raise ValueError(f"weights must be a scalar or an initializer, got shape {given}")
-    with jax.ensure_compile_time_eval():
+    with eagerly():
         for_structure, for_weights = jax.random.split(as_key(key))
         seed = jax.random.bits(for_structure, (4,), np.uint32)
     if not is_traced(seed):
@@ -247,5 +253,7 @@ def _matrix(
         )
         on_host = partial(_from_seed, draw)
         indices, indptr = jax.pure_callback(on_host, sizes, seed, vmap_method="sequential")
-    data = weights(for_weights, indices.shape) if callable(weights) else weights
+    data = (
+        drawn_weights(weights, for_weights, len(indices), shape) if callable(weights) else weights
+    )
     return CSR((data, indices, indptr), shape=shape)

@@ -11,14 +11,18 @@ from jax_ops._arrays import (
     as_array,
     as_floats,
     as_size,
-    check_positive,
+    check_range,
     extremes,
     is_concrete,
     is_float,
+    is_within,
+    nan_unless,
+    positive_range,
     sum_dtype,
     to_jax,
 )
 from jax_ops._encode.round import round_groups
+from jax_ops._require import narrowed, require
 
 MOST_COUNT = 2**31 - 1
 LEAST_THRESHOLD = 1e-5
@@ -62,8 +66,10 @@ def as_k(value: Any, real: np.dtype) -> jax.Array:
     k = as_array("k", value)
     if k.ndim != 0:
         raise ValueError(f"k must be a scalar, got shape {k.shape}")
-    check_positive("k", k, real)
-    return to_jax("k", k, real)
+    low, high, rule = positive_range(real)
+    check_range("k", k, low, high, rule)
+    converted = to_jax("k", k, real)
+    return converted if is_concrete(k) else nan_unless(is_within(k, low, high), converted)
 
 
 def _as_count_dtype(dtype: Any) -> np.dtype:
@@ -89,17 +95,17 @@ def count_limit(max_count: int | None, dtype: np.dtype, real: np.dtype) -> float
     return float(limit >> lost_bits << lost_bits)
 
 
-def as_counts(value: Any) -> jax.Array:
-    """As int8, int16 or int32. Wider concrete counts must fit, and wider traced ones saturate."""
+def as_counts(value: Any, saturates: bool = False) -> jax.Array:
+    """As int8, int16 or int32. Wider counts must fit, unless they are to saturate."""
     counts: Any = as_array("counts", value)
     if is_float(counts) and counts.size > 0:
         raise TypeError(f"counts must be integers, got dtype {counts.dtype}")
     for dtype in np.int8, np.int16, np.int32:
         if np.can_cast(counts.dtype, dtype):
             return to_jax("counts", counts, dtype)
-    if not is_concrete(counts) and counts.size > 0:
-        counts = jnp.clip(counts, max(np.iinfo(counts.dtype).min, -MOST_COUNT - 1), MOST_COUNT)
-    return to_jax("counts", counts, np.int32)
+    if saturates and counts.size > 0:
+        counts = counts.clip(max(np.iinfo(counts.dtype).min, -MOST_COUNT - 1), MOST_COUNT)
+    return narrowed("counts", counts, np.int32)
 
 
 def shift_counts(counts: ArrayLike, mode: str) -> tuple[jax.Array, jax.Array]:
@@ -124,4 +130,7 @@ def shift_counts(counts: ArrayLike, mode: str) -> tuple[jax.Array, jax.Array]:
         if max(greatest, 0) - min(least, 0) > MOST_COUNT:
             raise ValueError(f"counts from {least} to {greatest} do not fit int32 once shifted")
     zero = -counts.min(initial=0)
+    if given.dtype.itemsize > 2 and not is_concrete(given):
+        fits = (zero >= 0) & (counts.max(initial=0) <= MOST_COUNT - zero)
+        zero = require(fits, "counts span more than int32, so do not fit it once shifted", zero)
     return counts + zero, zero

@@ -8,9 +8,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import as_array, as_floats, check_positive, check_range, sum_dtype, to_jax
+from jax_ops._arrays import as_array, as_floats, is_float, positive_range, sum_dtype, to_jax
 from jax_ops._bridge import call
 from jax_ops._primitive import Op
+from jax_ops._require import within
 from jax_ops._sharding.batch import Batch
 
 
@@ -30,11 +31,10 @@ def delta_code(x: ArrayLike, threshold: ArrayLike) -> jax.Array:
     given, threshold = as_array("x", x), as_array("threshold", threshold)
     if given.ndim == 0:
         raise ValueError("x must have time as its first axis, got a scalar")
-    x = as_floats("x", given)
-    real = sum_dtype(x.dtype)
+    real = sum_dtype(jax.dtypes.canonicalize_dtype(given.dtype if is_float(given) else float))
     huge = float(np.finfo(real).max)
-    check_range("x", given, -huge, huge, "must be finite")
-    check_positive("threshold", threshold, real)
+    x = as_floats("x", within("x", given, -huge, huge, "must be finite"))
+    threshold = within("threshold", threshold, *positive_range(real))
     try:
         thresholds = jnp.broadcast_to(to_jax("threshold", threshold, real), x.shape[1:])
     except ValueError:
@@ -57,7 +57,7 @@ def reference(x: jax.Array, thresholds: jax.Array) -> jax.Array:
     def follow(level: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array]:
         up, down = value - level >= thresholds, level - value >= thresholds
         spikes = up.astype(np.int8) - down.astype(np.int8)
-        return jnp.where(spikes != 0, level + spikes * thresholds, level), spikes
+        return jnp.where(spikes != 0, level + spikes.astype(x.dtype) * thresholds, level), spikes
 
     return lax.scan(follow, x[0], x)[1] if len(x) else x.astype(np.int8)
 

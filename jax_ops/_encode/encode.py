@@ -1,4 +1,4 @@
-"""The primitive from counts to a spike train."""
+"""The primitive from counts to a spike train. Unless it `checks` them, they saturate."""
 
 from typing import Any
 
@@ -10,23 +10,31 @@ from jax_ops._bits.pack import pack_reference
 from jax_ops._bridge import call
 from jax_ops._encode.coding import Coding
 from jax_ops._primitive import Op
+from jax_ops._require import within
 from jax_ops._rules import aval_like
 from jax_ops._sharding.batch import Batch
 
 
-def _abstract(counts: Any, *, coding: Coding, steps: int, packed: bool) -> Any:
+def _abstract(counts: Any, *, coding: Coding, steps: int, packed: bool, **_: Any) -> Any:
     shape = coding.train_shape(counts.shape, steps, packed)
     return aval_like(counts, shape, np.uint32 if packed else np.int8)
 
 
-def _native(platform: str, counts: jax.Array, *, coding: Coding, steps: int, packed: bool) -> Any:
+def _native(
+    platform: str, counts: jax.Array, *, coding: Coding, steps: int, packed: bool, checks: bool
+) -> Any:
     train = _abstract(jax.typeof(counts), coding=coding, steps=steps, packed=packed)
     low, high = coding.range(steps)
     attributes = coding.attributes() | {"steps": steps, "low": low, "high": high}
-    return call("encode_spikes", [counts], train, **attributes)
+    return call("encode_spikes" + "_checked" * checks, [counts], train, **attributes)
 
 
-def reference(counts: jax.Array, *, coding: Coding, steps: int, packed: bool) -> jax.Array:
+def reference(
+    counts: jax.Array, *, coding: Coding, steps: int, packed: bool, checks: bool
+) -> jax.Array:
+    if checks:
+        rule = f'give more than {steps} steps, or overflow="saturate"'
+        counts = jnp.asarray(within("counts", counts, *coding.range(steps), rule))
     counts = jnp.clip(counts.astype(np.int32), *coding.range(steps))
     step = jnp.arange(steps, dtype=np.uint32).reshape(-1, *[1] * counts.ndim)
     size = jnp.abs(counts).astype(np.uint32)
@@ -41,7 +49,7 @@ def reference(counts: jax.Array, *, coding: Coding, steps: int, packed: bool) ->
     return pack_reference(jnp.stack([train, -train], axis=1) if coding.is_signed else train)
 
 
-def _split(counts: Any, *, coding: Coding, steps: int, packed: bool) -> Batch:
+def _split(counts: Any, *, coding: Coding, packed: bool, **_: Any) -> Batch:
     return Batch.of(counts.ndim - packed, [0], [coding.axes_before_counts(packed)])
 
 

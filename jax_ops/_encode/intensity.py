@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import as_array, as_floats, check_range, sum_dtype
+from jax_ops._arrays import as_array, as_floats, sum_dtype
 from jax_ops._encode.trains import as_steps
+from jax_ops._require import within
 
 
 def _as_intensities(value: Any) -> jax.Array:
-    given = as_array("x", value)
-    check_range("x", given, 0, 1, "must be from 0 to 1")
-    x = as_floats("x", given)
+    x = as_floats("x", within("x", as_array("x", value), 0, 1, "must be from 0 to 1"))
     return x.astype(sum_dtype(x.dtype))
 
 
@@ -39,5 +38,5 @@ def latency_code(x: ArrayLike, steps: int) -> jax.Array:
     """
     x = _as_intensities(x)
     steps = as_steps(steps, x.size)
-    due = jnp.where(x > 0, jnp.round((1 - jnp.minimum(x, 1)) * (steps - 1)), -1).astype(np.int32)
+    due = jnp.where(x > 0, jnp.round((1 - x) * (steps - 1)), -1).astype(np.int32)
     return jax.nn.one_hot(due, steps, dtype=np.int8, axis=0)

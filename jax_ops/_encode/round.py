@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._arrays import is_float
+from jax_ops._arrays import is_float, nan_unless
 from jax_ops._bridge import call
 from jax_ops._primitive import Op
 from jax_ops._rules import aval_like
@@ -56,9 +56,9 @@ def _thresholds(x: jax.Array, k: jax.Array, *, group: int, limit: float, floor: 
     sizes = jnp.pad(jnp.abs(x.astype(k.dtype)), padding).reshape(*x.shape[:-1], groups, group)
     lengths = np.minimum(group, width - group * np.arange(groups)).astype(k.dtype)
     mean, largest = sizes.sum(-1) / jnp.broadcast_to(lengths, sizes.shape[:-1]), sizes.max(-1)
-    typical = jnp.minimum(jnp.where(jnp.isinf(k), 0, mean) / k, 1e4)
+    typical = jnp.minimum(mean / k, 1e4)
     thresholds = jnp.maximum(jnp.maximum(typical, floor), largest / limit)
-    return jnp.where(jnp.isfinite(largest) & ~jnp.isnan(mean), thresholds, jnp.nan)
+    return nan_unless(jnp.isfinite(largest) & ~jnp.isnan(mean), thresholds)
 
 
 def reference(

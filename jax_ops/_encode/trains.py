@@ -1,6 +1,7 @@
 """Between spike counts and spike trains."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -24,6 +25,8 @@ from jax_ops._encode.coding import MOST_STEPS, Coding, as_coding
 from jax_ops._encode.counts import MOST_COUNT, as_counts
 from jax_ops._encode.decode import decode
 from jax_ops._encode.encode import encode
+from jax_ops._jax import eagerly
+from jax_ops._require import require, within
 
 _MOST_TRAIN_ELEMENTS = 2**37
 
@@ -38,12 +41,12 @@ def steps_needed(counts: ArrayLike, coding: str) -> jax.Array:
 
 
 def _steps_needed(given: AnyArray, coding: Coding) -> jax.Array:
+    if not coding.takes_negative_counts:
+        given = within("counts", given, 0, MOST_COUNT, f"{coding.name} takes no negative count")
     counts = as_counts(given)
     largest = counts.max(initial=0).astype(np.uint32)
     if coding.takes_negative_counts:
         largest = jnp.maximum(largest, -counts.min(initial=0).astype(np.int32).astype(np.uint32))
-    else:
-        check_range("counts", given, 0, MOST_COUNT, f"{coding.name} takes no negative count")
     steps = jnp.minimum(largest, MOST_COUNT) if coding.is_unary else WORD - lax.clz(largest)
     return jnp.maximum(steps, 1).astype(np.int32) + int(coding.is_twos_complement)
 
@@ -60,7 +63,12 @@ def as_steps(steps: Any, step_elements: int) -> int:
 
 
 def encode_spikes(
-    counts: ArrayLike, coding: str, steps: int | None = None, *, packed: bool = False
+    counts: ArrayLike,
+    coding: str,
+    steps: int | None = None,
+    *,
+    packed: bool = False,
+    overflow: str = "raise",
 ) -> jax.Array:
     """The spike train of integer counts: int8, of shape `[steps, *counts.shape]`.
 
@@ -68,34 +76,46 @@ def encode_spikes(
         coding: "binary" or "ternary" fire in the first `|count|` steps. "bitwise",
             "signed_bitwise" and "twos_complement" send bits, the most significant first. "binary"
             and "bitwise" take no negative count.
-        steps: Defaults to `steps_needed`, for which the counts must be concrete. Counts that do not
-            fit raise if they are concrete, and saturate if they are traced.
+        steps: Defaults to `steps_needed`, for which the counts must be concrete.
         packed: Whether to pack the last axis into uint32, the least significant bit first.
             "ternary" and "signed_bitwise" then have an axis of 2 after the steps, for positive and
             for negative spikes.
+        overflow: What a count does that the steps cannot hold: "raise", at run time if it is
+            traced, or "saturate", which spares a GPU the wait for that check.
 
     >>> encode_spikes(-5, "signed_bitwise").tolist()
     [-1, 0, -1]
     """
     scheme, packed, given = as_coding(coding), as_flag("packed", packed), as_array("counts", counts)
-    counts = as_counts(given)
+    if not isinstance(overflow, str) or overflow not in ("raise", "saturate"):
+        raise ValueError(f"overflow must be 'raise' or 'saturate', got {overflow!r}")
+    counts = as_counts(given, saturates := overflow == "saturate")
     if packed and counts.ndim == 0:
         raise ValueError("counts must have at least one axis to be packed, got a scalar")
     length: Any = steps
     if steps is None:
         if not is_concrete(given):
             raise TypeError("steps must be given where the counts are traced, since it is a shape")
-        with jax.ensure_compile_time_eval():
-            length = int(_steps_needed(given, scheme))
+        with eagerly():
+            least = None if scheme.takes_negative_counts else 0
+            kept = as_counts(given, saturates).clip(least) if saturates else given
+            length = int(_steps_needed(kept, scheme))
     length = as_steps(length, math.prod(scheme.train_shape(counts.shape, 1, packed)))
-    if steps is not None:
-        low, high = scheme.range(length)
+    low, high = scheme.range(length)
+    if steps is not None and not saturates:
         check_range("counts", given, low, high, f"{length} steps of {coding} hold {low} to {high}")
-    return encode(counts, coding=scheme, steps=length, packed=packed)
+    checks = not (saturates or is_concrete(given) or _holds_only(given.dtype, low, high))
+    return encode(counts, coding=scheme, steps=length, packed=packed, checks=checks)
+
+
+def _holds_only(dtype: np.dtype, low: int, high: int) -> bool:
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return high >= 1
+    return low <= np.iinfo(dtype).min and np.iinfo(dtype).max <= high
 
 
 def decode_spikes(train: ArrayLike, coding: str, width: int | None = None) -> jax.Array:
-    """The int32 counts of a train from `encode_spikes`. Counts beyond int32 saturate.
+    """The int32 counts of a train from `encode_spikes`. A count beyond int32 raises.
 
     Args:
         width: The length of the counts' last axis, which a packed (uint32) train needs.
@@ -118,7 +138,10 @@ def decode_spikes(train: ArrayLike, coding: str, width: int | None = None) -> ja
             )
         low = -int(scheme.is_signed)
         check_range("train", train, low, 1, f"the spikes of {coding} are {low} to 1")
-        return decode(to_jax("train", train, np.int8), coding=scheme, width=None)
+        checks = train.dtype != bool and not is_concrete(train)
+        if checks and train.dtype != np.int8:
+            train = train.clip(max(np.iinfo(train.dtype).min, -128), 127)  # So that none wraps.
+        return _decoded(to_jax("train", train, np.int8), scheme, width=None, checks=checks)
 
     if width is None:
         raise TypeError("width must be given for a packed (uint32) train")
@@ -126,4 +149,14 @@ def decode_spikes(train: ArrayLike, coding: str, width: int | None = None) -> ja
     expected = scheme.train_shape((*rows, width), len(train), packed=True)
     if train.shape != expected:
         raise ValueError(f"train must have shape {expected} for width {width}, got {train.shape}")
-    return decode(to_jax("train", train), coding=scheme, width=width)
+    return _decoded(to_jax("train", train), scheme, width=width, checks=False)
+
+
+def _decoded(train: jax.Array, coding: Coding, **options: Any) -> jax.Array:
+    if coding.is_unary or len(train) - coding.is_twos_complement < WORD:
+        return decode(train, coding=coding, **options)
+    # The kernels saturate, so the high part of a count shows whether the whole fits.
+    high = decode(train[:-16], coding=coding, **options)
+    low = decode(train[-16:], coding=replace(coding, is_twos_complement=False), **options)
+    fits = (high >= -(2**15) + (low < 0)) & (high < 2**15 + (low < 0))
+    return require(fits, f"train holds a {coding.name} count beyond int32", (high << 16) + low)

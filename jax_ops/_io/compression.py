@@ -35,22 +35,46 @@ def by_content(start: bytes) -> str | None:
     return next((name for name, mark in _SIGNATURES.items() if re.match(mark, start)), None)
 
 
-def compressing(file: IO[bytes], codec: str | None) -> Any:
-    """What to write to. Closing it ends the stream, and leaves `file` open if there is a codec."""
-    if codec == "gzip":
-        import gzip
+class Compressor:
+    """Writes to a file, which it never closes."""
 
-        # With no name and no time, equal frames give equal files.
-        return gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
+    def __init__(self, file: IO[bytes], codec: str | None) -> None:
+        self._file, self.codec = file, codec
+        self._stream: Any = None
+        self.streams = 0
+
+    def write(self, data: Any) -> None:
+        if self.codec and self._stream is None:
+            self._stream, self.streams = _new_stream(self.codec), self.streams + 1
+        self._file.write(self._stream.compress(data) if self.codec else data)
+
+    def flush(self) -> None:
+        """Hands all so far to the system. Only gzip can do that without ending its stream."""
+        if self.codec != "gzip" or self._stream is None:
+            return self.end()
+        import zlib
+
+        self._file.write(self._stream.flush(zlib.Z_SYNC_FLUSH))
+        self._file.flush()
+
+    def end(self) -> None:
+        stream, self._stream = self._stream, None
+        self._file.write(b"" if stream is None else stream.flush())
+        self._file.flush()
+
+
+def _new_stream(codec: str) -> Any:
+    if codec == "gzip":
+        import zlib
+
+        return zlib.compressobj(6, wbits=16 + zlib.MAX_WBITS)
     if codec == "xz":
         import lzma
 
-        return lzma.LZMAFile(file, "wb")
-    if codec == "bz2":
-        import bz2
+        return lzma.LZMACompressor()
+    import bz2
 
-        return bz2.BZ2File(file, "wb")
-    return file
+    return bz2.BZ2Compressor()
 
 
 def pieces(file: IO[bytes], codec: str | None) -> Iterator[bytes]:

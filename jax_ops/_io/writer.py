@@ -1,11 +1,8 @@
-"""Writes `.spire` files. Frames go to a file beside the target, which replaces it when whole."""
+"""Writes `.spire` files."""
 
-import contextlib
-import errno
-import os
-import secrets
-import shutil
-from pathlib import Path
+import weakref
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_ops._arrays import as_array, as_size, concrete
 from jax_ops._io import compression
 from jax_ops._io.layout import HEADER, MAX_NEURONS, VALUE, PathLike, as_path
+from jax_ops._io.partial import PartialFile, write_whole
 from jax_ops._sparse.packed import PackedSpikes
 
 
@@ -32,39 +30,25 @@ def write_spire(path: PathLike, frames: ArrayLike | PackedSpikes) -> None:
     values = _on_host(frames)
     if values.ndim != 2:
         raise ValueError(f"frames must have shape (frames, neurons), got {values.shape}")
-    writer = SpireWriter(path, values.shape[1])
-    try:
-        writer.write(values)
-        writer.close()
-    except BaseException:
-        writer._discard()
-        raise
+    path, neurons = as_path(path), as_size("neurons", values.shape[1], 0, MAX_NEURONS)
+    write_whole(path, compression.by_name(path), chain([HEADER.pack(neurons)], _pieces(values)))
 
 
 class SpireWriter:
     """Writes a recording a part at a time. Use it in a `with` block, or call `close`.
 
-    Until it is closed, frames go to a file `NAME.*.partial` beside `path`. If the block raises or
-    the process dies, that file stays with the frames so far, and `path` is left as it was.
+    One that is left open is closed when the program ends. Until then, frames reach a file
+    `NAME.*.partial` beside `path` within a second, and stay there if the process is killed. If the
+    block raises, its error says where they are: after Ctrl-C, at `path` unless a file is there.
     """
 
     __module__ = "jax_ops.io"
 
     def __init__(self, path: PathLike, neurons: int) -> None:
         path, self._neurons = as_path(path), as_size("neurons", neurons, 0, MAX_NEURONS)
-        self._target = _replaceable(path)
-        # Short enough for any file system.
-        name = f"{self._target.name[:50]}.{secrets.token_hex(4)}.partial"
-        self._partial, self._is_whole = self._target.with_name(name), True
-        self._file = self._stream = self._partial.open("xb")
-        try:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(self._target, self._partial)
-            self._stream = compression.compressing(self._file, compression.by_name(path))
-            self._stream.write(HEADER.pack(self._neurons))
-        except BaseException:
-            self._discard()
-            raise
+        self._file = PartialFile(path, compression.by_name(path), is_flushed=True)
+        weakref.finalize(self, self._file.abandon)
+        self._file.write([HEADER.pack(self._neurons)])
 
     @property
     def neurons(self) -> int:
@@ -72,51 +56,20 @@ class SpireWriter:
 
     def write(self, frames: ArrayLike | PackedSpikes) -> None:
         """Appends `[frames, neurons]`, or one frame. Bad input raises before any is written."""
-        if self._file.closed or not self._is_whole:
-            raise ValueError(f"the writer of {self._target} is closed, or an earlier write failed")
+        if not self._file.is_writable:
+            raise ValueError(
+                f"the writer of {self._file.target} is closed, or an earlier write failed"
+            )
         values = _on_host(frames)
         if values.ndim not in (1, 2) or values.shape[-1] != self._neurons:
             raise ValueError(
                 f"frames must have shape (frames, {self._neurons}), got {values.shape}"
             )
-        values = np.atleast_2d(values)
-        if self._neurons == 0 and len(values):
-            raise ValueError("a file cannot hold frames of no neurons")
-        step = compression.PIECE_BYTES // (VALUE.itemsize * max(self._neurons, 1)) + 1
-        parts = [(first, values[first : first + step]) for first in range(0, len(values), step)]
-        if values.dtype == np.float64:
-            for first, part in parts:
-                _check_fits(part, first)
-        self._is_whole = False
-        for _, part in parts:
-            self._stream.write(_as_stored(part).view(np.uint8).ravel().data)
-        self._is_whole = True
+        self._file.write(_pieces(np.atleast_2d(values)))
 
     def close(self) -> None:
         """Puts the file in its place."""
-        if self._file.closed:
-            return
-        self._end()
-        if not self._is_whole:
-            raise ValueError(f"a write failed, so the frames before it stay in {self._partial}")
-        self._partial.replace(self._target)
-
-    def _end(self) -> None:
-        with self._file:
-            if self._stream is not self._file:
-                self._stream.close()
-            self._file.flush()
-            os.fsync(self._file.fileno())
-
-    def _end_after_failure(self) -> None:
-        """A full disk would fail again here, and hide the first error."""
-        if not self._file.closed:
-            with contextlib.suppress(OSError):
-                self._end()
-
-    def _discard(self) -> None:
-        self._end_after_failure()
-        self._partial.unlink(missing_ok=True)
+        self._file.finish()
 
     def __enter__(self) -> Self:
         return self
@@ -124,21 +77,20 @@ class SpireWriter:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is None:
             self.close()
-        elif not self._file.closed:
-            self._end_after_failure()
-            error.add_note(f"The frames written so far are in {self._partial}")
+        elif not self._file.is_closed:
+            error.add_note(f"The frames written so far are in {self._file.interrupt(error)}")
 
 
-def _replaceable(path: Path) -> Path:
-    """The file that `path` leads to. Renaming would not notice what opening it would."""
-    target = Path(os.path.realpath(path))
-    if not target.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "there is no such folder", str(target.parent))
-    if target.exists() and not target.is_file():
-        raise ValueError(f"path must name a regular file, but {path} is a folder, pipe or device")
-    if target.exists() and not os.access(target, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
-    return target
+def _pieces(values: np.ndarray) -> Iterator[memoryview]:
+    """The bytes of whole frames. All are checked before the first is given."""
+    if values.shape[1] == 0 and len(values):
+        raise ValueError("a file cannot hold frames of no neurons")
+    step = compression.PIECE_BYTES // (VALUE.itemsize * max(values.shape[1], 1)) + 1
+    parts = [(first, values[first : first + step]) for first in range(0, len(values), step)]
+    if values.dtype == np.float64:
+        for first, part in parts:
+            _check_fits(part, first)
+    return (_as_stored(part).view(np.uint8).ravel().data for _, part in parts)
 
 
 def _on_host(frames: Any) -> np.ndarray:

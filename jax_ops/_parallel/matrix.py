@@ -12,10 +12,11 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
 from jax_ops._arrays import as_array, is_traced
+from jax_ops._jax import eagerly
 from jax_ops._parallel import shards
 from jax_ops._parallel.shards import HostMatrix
 from jax_ops._sparse.matrix import CSR
-from jax_ops._sparse.multiply import Matrix, Projection
+from jax_ops._sparse.multiply import Matrix, Operator
 from jax_ops._sparse.structure import offset_dtype, weights_to_jax
 
 
@@ -28,6 +29,7 @@ class ShardedCSR(Matrix):
     """
 
     __module__ = "jax_ops.parallel"
+    _densifier = "to_scipy_sparse().toarray()"
     # The leaves of each device's CSR, end to end. Padding lies past `indptr[-1]`, in no row.
     _parts: Any
     _mesh: Mesh = field(metadata={"static": True})
@@ -89,7 +91,7 @@ class ShardedCSR(Matrix):
         return replace(self, _parts=CSR._unchecked(self._parts.shape, *children))
 
     def prepare(self, deterministic: bool = False, *, only: str | None = None) -> Self:
-        """Has each device prepare its own columns, as `CSR.prepare` does, and reorder them."""
+        """Has each device prepare its own columns, as `CSR.prepare` does."""
 
         def on_device(W: Self) -> Self:
             return replace(W, _parts=W.local.prepare(deterministic, only=only))
@@ -99,9 +101,15 @@ class ShardedCSR(Matrix):
             return jax.ShapeDtypeStruct(shape, leaf.dtype)
 
         specs = jax.eval_shape(on_device, jax.tree.map(of_one, self)).specs
-        return jax.jit(
+        prepared = jax.jit(
             jax.shard_map(on_device, mesh=self._mesh, in_specs=(self.specs,), out_specs=specs)
         )(self)
+        # Only now can it be seen whether the rows are sorted.
+        *arrays, index = prepared._parts._children
+        if index.has_unsorted_rows and not is_traced(index.cuts):
+            with eagerly():
+                index = replace(index, has_unsorted_rows=bool(index.cuts.min() < 0))
+        return replace(prepared, _parts=CSR._unchecked(self._parts.shape, *arrays, index))
 
     def to_scipy_sparse(self) -> Any:
         """The whole matrix on the host, to read or to save. Every process must call it."""
@@ -121,12 +129,12 @@ class ShardedCSR(Matrix):
                 blocks.append(CSR(arrays, shape=(self.shape[0], stop - start)).to_scipy_sparse())
         return scipy.sparse.hstack(blocks, format="csr")
 
-    def _projection(self, on_right: bool) -> Projection:
+    def _operator(self, on_right: bool) -> Operator:
         if on_right:
             raise TypeError(
                 "a ShardedCSR takes spikes on its left; W.local @ s is one device's term"
             )
-        return self.local._projection(on_right)
+        return self.local._operator(on_right)
 
     def __reduce__(self) -> Any:
         raise TypeError("a ShardedCSR is tied to its devices; save its to_scipy_sparse() instead")

@@ -56,10 +56,10 @@ class Partition:
             raise ValueError(f"axis must be one of the mesh's {mesh.axis_names}, got {axis!r}")
         neurons, devices = as_size("neurons", neurons, 1, MAX_AXIS + 1 - WORD), mesh.shape[axis]
         if loads is None:
-            cuts = -(-neurons // WORD) * np.arange(devices + 1) // devices
+            starts = -(-neurons // WORD) * np.arange(devices + 1) // devices
         else:
-            cuts = _even_cuts(_as_loads(loads, neurons), devices)
-        bounds = tuple(min(int(cut) * WORD, neurons) for cut in cuts)
+            starts = _even_starts(_as_loads(loads, neurons), devices)
+        bounds = tuple(min(int(cut) * WORD, neurons) for cut in starts)
         vars(self).update(mesh=mesh, axis=axis, bounds=bounds)
 
     @classmethod
@@ -183,7 +183,7 @@ def _as_loads(value: Any, neurons: int) -> np.ndarray:
     return np.asarray(loads, np.float64)
 
 
-def _even_cuts(loads: np.ndarray, devices: int) -> np.ndarray:
+def _even_starts(loads: np.ndarray, devices: int) -> np.ndarray:
     """In words: the places that come nearest to equal shares."""
     before = np.cumsum(np.concatenate([[0], np.add.reduceat(loads, range(0, len(loads), WORD))]))
     shares = before[-1] * np.arange(1, devices) / devices

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_ops._arrays import is_concrete
+from jax_ops._jax import multihost_utils
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._sparse.structure import Shape, checked
 

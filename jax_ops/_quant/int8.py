@@ -9,8 +9,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._arrays import as_array, as_floats, as_size, is_float, to_jax
+from jax_ops._arrays import NotAnArray, as_array, as_floats, as_size, is_float, to_jax
 from jax_ops._encode.round import count_groups, round_groups, spread
+from jax_ops._pickling import Pickled
 from jax_ops._surrogate import with_slope
 
 # Large enough that subnormal weights round to 0, as they must where XLA flushes them.
@@ -18,7 +19,7 @@ _LEAST_SCALE = 2.0**-124
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class QuantizedInt8:
+class QuantizedInt8(NotAnArray, Pickled):
     """What `quantize_int8` returns: a pytree of `values` and `scales`.
 
     Args:
@@ -28,6 +29,7 @@ class QuantizedInt8:
     """
 
     __module__ = "jax_ops"  # Pickles name the class by its public path.
+    _densifier = "dequantize()"
 
     def __init__(self, values: ArrayLike, scales: ArrayLike, group_size: int | None = 128) -> None:
         values, scales = as_array("values", values), as_array("scales", scales)
@@ -57,11 +59,10 @@ class QuantizedInt8:
         weights._arrays, weights._group_size = tuple(arrays), group_size
         return weights
 
-    # Saved weights must load in every later release, so the state is named like the public API.
-    def __getstate__(self) -> dict[str, Any]:
+    def _saved(self) -> dict[str, Any]:
         return {"values": self.values, "scales": self.scales, "group_size": self.group_size}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def _load(self, state: dict[str, Any]) -> None:
         self._arrays, self._group_size = (state["values"], state["scales"]), state["group_size"]
 
     @property
@@ -89,7 +90,7 @@ class QuantizedInt8:
 
     def to_dict(self) -> dict[str, np.ndarray]:
         """NumPy arrays for safetensors or `np.savez`. `QuantizedInt8(**arrays)` takes them back."""
-        return {name: np.asarray(value) for name, value in self.__getstate__().items()}
+        return {name: np.asarray(value) for name, value in self._saved().items()}
 
     def __repr__(self) -> str:
         shape = getattr(self.values, "shape", None)
@@ -116,11 +117,25 @@ def _as_group_size(group_size: Any, name: str, shape: tuple[int, ...]) -> int:
     return as_size("group_size", group_size, 1, 2**63 - 1)
 
 
+@jax.custom_jvp
+def _without_derivative(w: jax.Array) -> jax.Array:
+    return w
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(*_: Any) -> Any:
+    raise TypeError(
+        "quantize_int8 has no derivative in w, since int8 values carry none. To train w, multiply "
+        "by fake_quantize_int8(w); to leave it as it is, quantize jax.lax.stop_gradient(w)"
+    )
+
+
 def quantize_int8(w: ArrayLike, group_size: int | None = 128) -> QuantizedInt8:
     """Weights `[..., out, in]` as INT8, with one f32 scale for each group along the last axis.
 
     `scale = max|w| / 127`, and `values = w / scale`, rounded half to even. The last group of a row
     may be short. A group of zeros gets a tiny scale, and one with a NaN or an infinity a NaN scale.
+    It has no derivative, and raises if asked for one: train through `fake_quantize_int8`.
 
     Args:
         group_size: None is one group a row.
@@ -132,8 +147,8 @@ def quantize_int8(w: ArrayLike, group_size: int | None = 128) -> QuantizedInt8:
     w = as_floats("w", w)
     group_size = _as_group_size(group_size, "w", w.shape)
     arrays = round_groups(
-        w.astype(np.float32) if w.dtype == np.float64 else w,
-        jnp.float32(np.inf),
+        _without_derivative(w.astype(np.float32) if w.dtype == np.float64 else w),
+        jnp.float32(np.finfo(np.float32).max),  # So large a `k` leaves the scale to the limit.
         group=min(group_size, max(w.shape[-1], 1)),
         limit=127.0,
         floor=_LEAST_SCALE,

@@ -12,20 +12,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters import ad
 
 from jax_ops._arrays import is_float
 from jax_ops._bridge import call
 from jax_ops._encode import round
 from jax_ops._encode.counts import LEAST_THRESHOLD
+from jax_ops._jax import is_undefined_primal
+from jax_ops._native import layout
 from jax_ops._primitive import Op
 from jax_ops._quant import panels
 from jax_ops._rules import total
 from jax_ops._sharding.batch import Batch
 from jax_ops._surrogate import with_slope
 
-# Counts that share a mark; also in src/ops/quant/linear.rs.
-_SECTION = 512
+_SECTION = layout("int8", "SECTION")
 
 
 def _abstract(a: Any, values: Any, dtype: np.dtype) -> Any:
@@ -39,8 +39,8 @@ def _call(operands: list[jax.Array], dtype: np.dtype, **attributes: int) -> jax.
     has_wide_counts = k.size > 0 if is_float(a) else a.dtype != np.int8
     rows = math.prod(a.shape[:-1]) if has_wide_counts and scales.dtype == np.float32 else 0
     counts = jax.ShapeDtypeStruct((rows, a.shape[-1]), np.int16)
-    marks = jax.ShapeDtypeStruct((-(-a.shape[-1] // _SECTION), -(-rows // 4) * 4), np.int8)
-    results = [_abstract(jax.typeof(a), values, dtype), thresholds, counts, marks]
+    flags = jax.ShapeDtypeStruct((-(-a.shape[-1] // _SECTION), -(-rows // 4) * 4), np.int8)
+    results = [_abstract(jax.typeof(a), values, dtype), thresholds, counts, flags]
     return call("int8_linear", operands, results, **attributes)[0]
 
 
@@ -75,7 +75,7 @@ def _product_jvp(
 def _product_transpose(
     cotangent: jax.Array, a: Any, values: jax.Array, scales: Any, *, group: int, tier: int
 ) -> list[jax.Array | None]:
-    if ad.is_undefined_primal(a):
+    if is_undefined_primal(a):
         d_a = panels.input_gradient(cotangent, values, scales, group)
         return [d_a.astype(a.aval.dtype), None, None]
     return [None, None, panels.scale_gradient(cotangent, a, values, group)]

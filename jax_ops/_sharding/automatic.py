@@ -9,11 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
-from jax_ops._native import VERSION
+from jax_ops._jax import custom_partitioning, is_exporting, lower_on_mesh, partitioned_devices
+from jax_ops._native import RELEASE
 from jax_ops._sharding.batch import Batch, Function, Places, mesh_of
 
 
@@ -21,26 +20,19 @@ def lower_over_automatic_axes(
     function: Function, batch: Batch, context: Any, *values: Any
 ) -> Sequence[Any] | None:
     """Lowers `function` as a call that XLA can partition. None where that does not apply."""
-    module, avals = context.module_context, context.avals_in
-    if not isinstance(module.axis_context, mlir.ShardingContext) or not batch.rank:
-        return None
-    count, typed = module.axis_context.num_devices, mesh_of(avals)
+    avals, typed = context.avals_in, mesh_of(context.avals_in)
     # An exported program cannot call back.
-    if count == 1 or (typed and not typed.auto_axes) or module.lowering_parameters.for_export:
+    if not batch.rank or (typed and not typed.auto_axes) or is_exporting(context):
         return None
-    if len(devices := tuple(module.get_backend().devices()[:count])) < count:
+    if not (count := len(partitioned_devices(context))):
         return None
-    # JAX gives a rule no mesh, but shardings go by position, so any devices can stand in.
     sizes = typed.axis_sizes if typed and typed.size == count else _prime_factors(count)
     mesh = AbstractMesh(sizes, tuple(f"axis{i}" for i in range(len(sizes))))
-    module = module.replace(axis_context=mlir.ShardingContext(count, devices, mesh))
-    call = mlir.lower_fun(_partitioned(function, batch, avals, context.avals_out))
-    results = call(context.replace(module_context=module), *values)
     # The call holds only a pointer, which JAX may leave out of the compilation cache's key.
-    program = f"{VERSION} {jax.make_jaxpr(function)(*avals)}"
+    program = f"{RELEASE} {jax.make_jaxpr(function)(*avals)}"
     digest = hashlib.sha256(program.encode()).hexdigest()
-    results[0].owner.attributes["jax_ops.program"] = mlir.ir.StringAttr.get(digest)
-    return results
+    call = _partitioned(function, batch, avals, context.avals_out)
+    return lower_on_mesh(call, mesh, digest, context, *values)
 
 
 def _prime_factors(count: int) -> tuple[int, ...]:
@@ -53,14 +45,14 @@ def _partitioned(
 ) -> Function:
     def partition(mesh: Any, given: Sequence[Any], wanted: Sequence[Any]) -> tuple[Any, ...]:
         wanted = [x for x in wanted if x.sharding is not None]
-        cuts = batch.cuts(given, wanted, partial(_automatic_axes, mesh))
-        specs = batch.specs(cuts, len(given))
+        mesh_axes = batch.mesh_axes(given, wanted, partial(_automatic_axes, mesh))
+        specs = batch.specs(mesh_axes, len(given))
         ins, outs = jax.tree.map(partial(NamedSharding, mesh), specs)
 
         def on_shard(*shards: jax.Array) -> list[jax.Array]:
             # Under the caller's mesh, JAX would add constraints that it is too late to apply.
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                return batch.on_shard(function, cuts, *shards)
+                return batch.on_shard(function, mesh_axes, *shards)
 
         return mesh, on_shard, outs, ins
 

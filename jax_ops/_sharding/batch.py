@@ -15,7 +15,7 @@ Function = Callable[..., list[jax.Array]]
 # For each batch axis, the dimension at which an array has it.
 Places = tuple[int | None, ...]
 # For each batch axis, the mesh axes that it is split over.
-Cuts = tuple[tuple[Any, ...], ...]
+MeshAxes = tuple[tuple[Any, ...], ...]
 
 
 def _added(total: Callable[..., Any], results: list[jax.Array], *_: jax.Array) -> list[jax.Array]:
@@ -61,30 +61,38 @@ class Batch:
         )
         return ((x, places[axis]) for x, places in pairs if places[axis] is not None)
 
-    def cuts(
+    def mesh_axes(
         self, operands: Sequence[Any], results: Sequence[Any], split_over: Callable[..., Any]
-    ) -> Cuts:
+    ) -> MeshAxes:
         """Each batch axis is split as in the first array that splits it, over axes still free."""
-        cuts: list[tuple[Any, ...]] = []
+        mesh_axes: list[tuple[Any, ...]] = []
         for axis in range(self.rank):
-            taken = {name for cut in cuts for name in cut}
+            taken = {name for names in mesh_axes for name in names}
             found = (
                 split_over(x, dimension) for x, dimension in self._found(operands, results, axis)
             )
-            cuts.append(next((cut for cut in found if cut and taken.isdisjoint(cut)), ()))
-        return tuple(cuts)
+            mesh_axes.append(
+                next((names for names in found if names and taken.isdisjoint(names)), ())
+            )
+        return tuple(mesh_axes)
 
-    def specs(self, cuts: Cuts, operands: int) -> tuple[tuple[P, ...], list[P]]:
+    def specs(self, mesh_axes: MeshAxes, operands: int) -> tuple[tuple[P, ...], list[P]]:
         def spec(places: Places) -> P:
-            split = {i: cut for i, cut in zip(places, cuts, strict=True) if i is not None and cut}
+            split = {
+                i: names
+                for i, names in zip(places, mesh_axes, strict=True)
+                if i is not None and names
+            }
             return P(*map(split.get, range(max(split, default=-1) + 1)))
 
         shared = [P()] * (operands - len(self.operands))
         return (*map(spec, self.operands), *shared), [*map(spec, self.results)]
 
-    def on_shard(self, function: Function, cuts: Cuts, *operands: jax.Array) -> list[jax.Array]:
-        results, pairs = function(*operands), zip(self.results[0], cuts, strict=True)
-        summed = tuple(name for place, cut in pairs if place is None for name in cut)
+    def on_shard(
+        self, function: Function, mesh_axes: MeshAxes, *operands: jax.Array
+    ) -> list[jax.Array]:
+        results, pairs = function(*operands), zip(self.results[0], mesh_axes, strict=True)
+        summed = tuple(name for place, names in pairs if place is None for name in names)
         if not summed:
             return results
         return self.combine(partial(lax.psum, axis_name=summed), results, *operands)

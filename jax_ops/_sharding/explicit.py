@@ -24,8 +24,8 @@ def over_explicit_axes(function: Function, batch: Batch, *operands: jax.Array) -
     """Operands that are split along other axes than the batch's are gathered."""
     avals = [jax.typeof(x) for x in operands]
     mesh = next(aval.sharding.mesh for aval in avals if is_explicitly_split(aval))
-    cuts = batch.cuts(avals, [], _explicit_axes)
-    in_specs, out_specs = batch.specs(cuts, len(operands))
+    mesh_axes = batch.mesh_axes(avals, [], _explicit_axes)
+    in_specs, out_specs = batch.specs(mesh_axes, len(operands))
     shardings = [NamedSharding(mesh, spec) for spec in in_specs]
 
     # XLA crashes on an empty operand of a `shard_map`, so those are made inside it.
@@ -34,7 +34,7 @@ def over_explicit_axes(function: Function, batch: Batch, *operands: jax.Array) -
             jnp.zeros(sharding.shard_shape(aval.shape), aval.dtype) if x is None else x
             for x, aval, sharding in zip(shards, avals, shardings, strict=True)
         )
-        return batch.on_shard(function, cuts, *given)
+        return batch.on_shard(function, mesh_axes, *given)
 
     names = set(mesh.explicit_axes)
     mapped = jax.shard_map(

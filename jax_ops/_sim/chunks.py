@@ -5,17 +5,25 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 
-from jax_ops._sim import engine
-from jax_ops._sim.probes import Counts, Probe, bytes_of, layout_of, presented, recorded, stride_of
-from jax_ops._sim.state import State
-
-if TYPE_CHECKING:
-    from jax_ops._sim.network import Network
+from jax_ops._sim.model.probes import (
+    Counts,
+    Probe,
+    bytes_of,
+    in_its_dtype,
+    layout_of,
+    presented,
+    recorded,
+    rows_of,
+    stride_of,
+)
+from jax_ops._sim.model.state import State
+from jax_ops._sim.runner import Runner
 
 CHUNK_SECONDS = 0.5
 CHUNK_BYTES = 2**25
@@ -28,6 +36,9 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, state: State, records: Any, steps: int) -> None:
         super().__init__(f"the simulation was stopped after {steps} steps")
         self.state, self.records, self.steps = state, records, steps
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.state, self.records, self.steps), vars(self)
 
 
 @contextmanager
@@ -53,24 +64,29 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
 class _Store:
     """One probe's record on the host. Its memory is touched only as it fills."""
 
-    def __init__(self, probe: Probe, steps: int, dtype: np.dtype) -> None:
-        layout = layout_of(probe, steps - steps % stride_of(probe), dtype)
-        self._array, self._rows = np.zeros(layout.shape, layout.dtype), 0
-        self._is_total = isinstance(probe, Counts)
+    def __init__(self, probe: Probe, steps: int, state: State) -> None:
+        layout = layout_of(probe, rows_of(probe, steps, state.steps_run) * stride_of(probe), state)
+        layout = jax.eval_shape(partial(in_its_dtype, probe), layout)
+        self._is_total, self._dtype = isinstance(probe, Counts), layout.dtype
+        # A float would stop counting.
+        self._array, self._rows = (
+            np.zeros(layout.shape, np.int32 if self._is_total else self._dtype),
+            0,
+        )
 
     def add(self, piece: np.ndarray) -> None:
         if self._is_total:
-            self._array += piece
+            self._array += piece.astype(np.int32)
         elif len(self._array):
             self._array[self._rows : self._rows + len(piece)] = piece
             self._rows += len(piece)
 
     def filled(self) -> np.ndarray:
-        return self._array if self._is_total else self._array[: self._rows]
+        return self._array.astype(self._dtype) if self._is_total else self._array[: self._rows]
 
 
 def simulate(
-    network: "Network",
+    runner: Runner,
     state: State,
     steps: int,
     probes: tuple[Probe, ...],
@@ -80,32 +96,32 @@ def simulate(
 ) -> tuple[State, Any]:
     from tqdm import tqdm  # Here, to keep the import of the package quick.
 
-    def as_records(arrays: list[np.ndarray]) -> Any:
-        return tree.unflatten(list(map(presented, probes, arrays)))
-
-    room = min(1 << steps.bit_length(), MAX_CHUNK_STEPS)
-    while room > 1 and bytes_of(probes, room, network.dtype) > CHUNK_BYTES:
-        room //= 2
-    is_sized = bytes_of(probes, room, network.dtype) > 0
-    stores = [_Store(probe, 0 if on_chunk else steps, network.dtype) for probe in probes]
-    done, length = 0, 8
+    capacity = min(1 << steps.bit_length(), MAX_CHUNK_STEPS)
+    while capacity > 1 and bytes_of(probes, capacity, state) > CHUNK_BYTES:
+        capacity //= 2
+    is_sized = bytes_of(probes, capacity, state) > 0
+    stores = [_Store(probe, 0 if on_chunk else steps, state) for probe in probes]
+    first, done, length = state.steps_run, 0, 8
     bar = tqdm(total=steps, unit="step", unit_scale=True, disable=not progress)
     with bar, _deferred_interrupt() as pressed:
         while done < steps and not pressed.is_set():
-            length, start = min(length, room, steps - done), time.perf_counter()
-            chunk = engine.run(network, state, length, done, probes=probes, room=room * is_sized)
+            length, start = min(length, capacity, steps - done), time.perf_counter()
+            chunk = runner.run(state, length, probes, capacity * is_sized)
             state, arrays = jax.block_until_ready(chunk)
             seconds = time.perf_counter() - start
-            pairs = zip(probes, arrays, strict=True)
-            pieces = [recorded(probe, np.asarray(x), length, done).copy() for probe, x in pairs]
+            pairs = zip(probes, map(np.asarray, arrays), strict=True)
+            pieces = [recorded(probe, x, length, first + done).copy() for probe, x in pairs]
             for store, piece in zip(stores, pieces, strict=True):
                 store.add(piece)
             if on_chunk:
-                on_chunk(state, as_records(pieces))
+                on_chunk(state, tree.unflatten(list(map(presented, probes, pieces))))
             bar.update(length)
             done += length
             length = max(int(length * min(CHUNK_SECONDS / seconds, 64)), 1)
-    records = as_records([store.filled() for store in stores])
+    records = tree.unflatten(
+        None if on_chunk and not isinstance(probe, Counts) else presented(probe, store.filled())
+        for probe, store in zip(probes, stores, strict=True)
+    )
     if pressed.is_set():
         raise Interrupted(state, records, done)
     return state, records

@@ -1,109 +1,107 @@
-"""The primitive that runs a whole simulation.
+"""The primitive that runs a whole simulation. `gradient.py` gives it a derivative.
 
-Its operands are the leaves of `(network, state, steps, elapsed)`. Each has a first axis over the
-members of a sweep, of length 1 if they share it.
+Its operands are the leaves of `(plan, state, steps)`. Each has a first axis over the
+trials of a sweep, of length 1 if they share it.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._arrays import is_within
 from jax_ops._bridge import call_updating
+from jax_ops._native import layout
 from jax_ops._primitive import Op
+from jax_ops._program.words import from_words
 from jax_ops._rules import Axes, aval_like
 from jax_ops._sim import packing
-from jax_ops._sim.population import synapse_named
-from jax_ops._sim.probes import Probe, layout_of
-from jax_ops._sim.state import State
+from jax_ops._sim.lower import Link, Plan
+from jax_ops._sim.model.node import finite_or_nan
+from jax_ops._sim.model.probes import Probe, Trace, layout_of
+from jax_ops._sim.model.state import State, empty_sums
 from jax_ops._sim.stepping import run_in_steps
-
-if TYPE_CHECKING:
-    from jax_ops._sim.network import Network
 
 Probes = tuple[Probe, ...]
 
-# Also in src/ops/sim/launch.rs, which checks the size of the scratch.
-_MAX_TEAMS, _TASK, _LONGEST_LOCAL_ROW = 256, 128, 256
+_MOST_TEAMS, _TASK, _LONGEST_LOCAL_ROW, _BARRIER_BYTES = (
+    layout("engine", name) for name in ("MOST_TEAMS", "TASK", "LONGEST_LOCAL_ROW", "BARRIER_BYTES")
+)
 
 
-@partial(jax.jit, static_argnames=["probes", "room"], inline=True)
 def run(
-    network: "Network", state: State, steps: Any, elapsed: Any, *, probes: Probes, room: int
+    plan: Plan, state: State, steps: Any, probes: Probes, capacity: int
 ) -> tuple[State, list[jax.Array]]:
-    """Records into arrays with `room` for so many steps. Strides count from `elapsed` steps ago."""
-    counts = [jnp.asarray(count, np.int32) for count in (steps, elapsed)]
-    leaves, tree = jax.tree.flatten((network, state, *counts))
+    """Records into arrays with the capacity for so many steps."""
+    leaves, tree = jax.tree.flatten((plan, state, jnp.asarray(steps, np.int32)))
     results = _simulate(
-        *(jnp.asarray(x)[None] for x in leaves), tree=tree, probes=probes, room=room
+        *(jnp.asarray(x)[None] for x in leaves), tree=tree, probes=probes, capacity=capacity
     )
     results, split = [x[0] for x in results], len(results) - len(probes)
     return jax.tree.unflatten(jax.tree.structure(state), results[:split]), results[split:]
 
 
-def _members(operands: Sequence[Any]) -> int:
+def _trials(operands: Sequence[Any]) -> int:
     return next((x.shape[0] for x in operands if x.shape[0] != 1), 1)
 
 
-def _for_members(function: Any, operands: Sequence[jax.Array], tree: Any) -> Any:
-    """`function(network, state, steps, elapsed)` of each member."""
+def _for_trials(function: Any, operands: Sequence[jax.Array], tree: Any) -> Any:
+    """`function(plan, state, steps)` of each trial."""
     axes = [None if len(x) == 1 else 0 for x in operands]
     leaves = [x[0] if len(x) == 1 else x for x in operands]
-    mapped = jax.vmap(lambda *x: function(*tree.unflatten(x)), axes, axis_size=_members(operands))
+    mapped = jax.vmap(lambda *x: function(*tree.unflatten(x)), axes, axis_size=_trials(operands))
     return mapped(*leaves)
 
 
-def _abstract(*avals: Any, tree: Any, probes: Probes, room: int) -> list[Any]:
-    network, state, steps, _ = tree.unflatten(avals)
+def _of_each(function: Any, part: Any) -> jax.Array:
+    """A flat array for each trial's part of a plan, or one for all if they share that part."""
+    return _for_trials(lambda part: function(part).ravel(), *jax.tree.flatten((part,)))
+
+
+def _abstract(*avals: Any, tree: Any, probes: Probes, capacity: int) -> list[Any]:
+    _, state, steps = tree.unflatten(avals)
     arrays = [(x.shape[1:], x.dtype) for x in jax.tree.leaves(state)]
-    arrays += [(x.shape, x.dtype) for x in (layout_of(p, room, network.dtype) for p in probes)]
-    return [aval_like(steps, (_members(avals), *shape), dtype) for shape, dtype in arrays]
+    arrays += [(x.shape, x.dtype) for x in (layout_of(p, capacity, state) for p in probes)]
+    return [aval_like(steps, (_trials(avals), *shape), dtype) for shape, dtype in arrays]
 
 
-def _reference(*operands: jax.Array, tree: Any, probes: Probes, room: int) -> list[jax.Array]:
-    one = partial(run_in_steps, probes=probes, room=room)
-    return jax.tree.leaves(_for_members(one, operands, tree))
+def _reference(*operands: jax.Array, tree: Any, probes: Probes, capacity: int) -> list[jax.Array]:
+    one = partial(run_in_steps, probes=probes, capacity=capacity)
+    return jax.tree.leaves(_for_trials(one, operands, tree))
 
 
-def _units(network: "Network", state: State, *_: Any) -> jax.Array:
-    """For each ring, the power of two that a GPU sums whole multiples of, or NaN if none will do.
+def _scales(plan: Plan, state: State, _: Any) -> jax.Array:
+    """For each ring, the unit that a GPU sums whole multiples of, and how many a term may have.
 
-    Weights alone decide it, so that a split run gives the same bits. Pending input raises it only
-    if no run of this network could have left so much.
+    They decide which terms are quick. Only the weights set them, so split runs keep their bits.
     """
-    real, units = jnp.finfo(network.dtype), []
-    arriving: dict[tuple[str, str], list[Any]] = {}
-    for projection in network.projections:
-        target = network.population_of(projection.target)
-        ring = target.name, synapse_named(target, projection.synapse)
-        arriving.setdefault(ring, []).append(projection)
+    real, scales = jnp.finfo(plan.dtype), []
+    arriving: dict[tuple[str, str], list[Link]] = {}
+    for link in plan.links:
+        arriving.setdefault((link.target.population, link.synapse), []).append(link)
 
-    def largest(arrays: list[Any]) -> jax.Array:
-        each = [jnp.max(jnp.abs(jnp.asarray(x, network.dtype)), initial=0) for x in arrays]
-        return jnp.max(jnp.stack(each))
+    def largest(*arrays: Any) -> jax.Array:
+        sizes = [jnp.abs(jnp.asarray(x, plan.dtype)) for x in arrays]
+        return jnp.stack([jnp.where(x <= real.max, x, 0).max(initial=0) for x in sizes]).max()
 
-    def exponent(value: jax.Array) -> jax.Array:
-        return jnp.where(value == 0, real.minexp, jnp.frexp(value)[1])
+    def expected(link: Link) -> jax.Array:
+        if not (rule := link.rule):
+            return largest(link.W.data)
+        # Bounds may be far wider than weights ever get.
+        reach = 64 * largest(link.W.data, rule.potentiation, rule.depression)
+        return jnp.minimum(reach, largest(rule.low, rule.high))
 
-    for population in network.populations:
-        for synapse, ring in sorted(state.pending[population.name].items()):
-            projections, weights = arriving[population.name, synapse], []
-            for projection in projections:
-                if rule := projection.plasticity:
-                    weights += [state.weights[projection.name], rule.low, rule.high]
-                else:
-                    weights.append(projection.W.data)
-            bits = 61 - sum(projection.W.nnz for projection in projections).bit_length()
-            # With 32, a float and its remainder hold the sum of 65,536 of the largest weight.
-            bits = min(bits, 32) if network.dtype == np.float32 else bits
-            weight, pending = largest(weights), largest([ring])
-            power = jnp.maximum(exponent(weight) - bits, exponent(pending) - 61)
-            unit = _power_of_two(jnp.maximum(power, real.minexp), network.dtype)
-            units.append(jnp.where(jnp.isfinite(weight) & jnp.isfinite(pending), unit, np.nan))
-    return jnp.array(units, network.dtype)
+    for population in plan.populations:
+        for synapse in sorted(state.pending[population.name]):
+            links = arriving[population.name, synapse]
+            bits = 61 - sum(link.W.nnz + 1 for link in links).bit_length()
+            power = jnp.frexp(largest(*map(expected, links)))[1] - bits
+            scales += [_power_of_two(jnp.maximum(power, real.minexp), plan.dtype), 2.0**bits]
+    return jnp.array(scales, plan.dtype)
 
 
 def _power_of_two(power: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -112,79 +110,111 @@ def _power_of_two(power: jax.Array, dtype: np.dtype) -> jax.Array:
     return jax.lax.bitcast_convert_type(bits, dtype)
 
 
-def _scratch_words(network: "Network", packed: packing.Packed, probes: Probes) -> tuple[int, int]:
+def _scratch_words(plan: Plan, probes: Probes) -> tuple[int, int]:
     """The 16-byte words that a GPU needs for its tables, and for each team of blocks."""
-    tasks = board = 0
-    for projection in network.projections:
-        entries = projection.W.nnz
-        if projection.plasticity:
-            tasks += 2 * (entries // _TASK) + sum(projection.W.shape)
-            ends = map(network.population_of, (projection.source, projection.target))
-            board += sum(2 * (end.size + packing.TILE) for end in ends)
+    tasks, activity, sizes = 0, 0, {cells.name: cells.size for cells in plan.populations}
+    for link in plan.links:
+        if link.rule:
+            tasks += 2 * (link.W.nnz // _TASK) + sum(link.W.shape)
+            activity += sum(
+                sizes[end.population] + packing.BLOCK for end in (link.source, link.target)
+            )
         else:
-            tasks += entries // _TASK + entries // _LONGEST_LOCAL_ROW
-    parts = network.populations, network.projections, network.inputs, probes
-    return 32 * sum(map(len, parts)), 1 + tasks + (packed.pending.shape[1] + board) // 2
+            tasks += link.W.nnz // _TASK + link.W.nnz // _LONGEST_LOCAL_ROW
+    parts = [*plan.populations, *plan.links, *packing.timed_inputs(plan), *probes]
+    return 32 * len(parts), 1 + tasks + activity
+
+
+def _delay_steps(link: Link) -> jax.Array:
+    """As uint8 or uint16, where 0 is not valid."""
+    if link.delays.dtype in (np.uint8, np.uint16):
+        return link.delays
+    steps, most = link.timing.in_steps(link.delays), link.timing.most
+    return jnp.where(is_within(steps, 1, most), steps.astype(np.min_scalar_type(most)), 0)
+
+
+def _lists(plan: Plan) -> list[jax.Array]:
+    """The arrays of links and timed inputs, with a row for each trial or one for all."""
+    lists, real = [], plan.dtype
+    for link in plan.links:
+        lists += [
+            link.W.indptr.astype(np.int32),
+            link.W.indices.astype(np.int32),
+            _delay_steps(link),
+        ]
+        if link.rule:
+            view: Any = link.W._index
+            bounds = _of_each(lambda rule: rule._bounds(real), link.rule)
+            lists += [view.view_indptr, view.view_indices, view.view_positions, *bounds.T]
+        else:
+            lists.append(link.W.data.astype(real))
+    lists += [finite_or_nan(timed.values.astype(real)) for timed in packing.timed_inputs(plan)]
+    return [x.reshape(len(x), math.prod(x.shape[1:])) for x in lists]
 
 
 def _native(
-    platform: str, *operands: jax.Array, tree: Any, probes: Probes, room: int
+    platform: str, *operands: jax.Array, tree: Any, probes: Probes, capacity: int
 ) -> list[jax.Array]:
-    network, state, steps, _ = tree.unflatten(operands)
-    members, real = _members(operands), network.dtype
-    packed = _for_members(partial(packing.pack, probes=probes), operands, tree)
-
-    def flat(array: jax.Array, dtype: Any = None) -> jax.Array:
-        return array.reshape(len(array), np.prod(array.shape[1:], dtype=int)).astype(
-            dtype or array.dtype
-        )
+    plan, state, steps = tree.unflatten(operands)
+    trials, real = _trials(operands), plan.dtype
+    packed = _for_trials(partial(packing.pack, platform=platform, probes=probes), operands, tree)
 
     def repeated(array: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(array, (members, *array.shape[1:]))
+        return jnp.broadcast_to(array, (trials, *array.shape[1:]))
 
-    lists, plastic = [], {}
-    for projection, delays, view in zip(
-        network.projections, network.delays, network.views, strict=True
-    ):
-        W = projection.W
-        lists += [flat(W.indptr, np.int32), flat(W.indices, np.int32), flat(delays)]
-        if rule := projection.plasticity:
-            lists += [*view, flat(rule.low, real), flat(rule.high, real)]
-            plastic[projection.name] = repeated(state.weights[projection.name])
-        else:
-            lists.append(flat(W.data, real))
-    lists += [flat(timed.values, real) for timed in packing.timed_inputs(network)]
-
-    units, teams, words = jnp.zeros((members, 0), real), 0, 0
+    state = jax.tree.map(repeated, state)
+    plastic = [link.name for link in plan.links if link.rule]
+    scales, sums, teams, words = (
+        jnp.zeros((trials, 0), real),
+        jnp.zeros((trials, 0), np.uint32),
+        0,
+        0,
+    )
+    saved, rings = (packing.in_order(plan, x) for x in (state.remainder, state.pending))
     if platform == "cuda":
-        units = _for_members(_units, operands, tree)
-        tables, team = _scratch_words(network, packed, probes)
-        teams = min(members, _MAX_TEAMS)
+        scales = _for_trials(_scales, operands, tree)
+        tables, team = _scratch_words(plan, probes)
+        teams = min(trials, _MOST_TEAMS)
         words = tables + teams * team
-    layouts = [layout_of(probe, room, real) for probe in probes]
-    variables, pending, remainder, *rest, _, _ = call_updating(
+        given = [
+            x if x.size else empty_sums(ring, True) for x, ring in zip(saved, rings, strict=True)
+        ]
+        sums = packing.joined_sums(given) if given else sums
+    layouts = [layout_of(probe, capacity, state) for probe in probes]
+    kept = [real if isinstance(p, Trace) else x.dtype for p, x in zip(probes, layouts, strict=True)]
+    variables, pending, sums, *rest, _, _ = call_updating(
         "simulate",
-        [packed.integers, packed.scalars, packed.rows, units, *lists],
-        [packed.variables, packed.pending, packed.remainder, *plastic.values()],
-        [jax.ShapeDtypeStruct((members, *x.shape), x.dtype) for x in layouts]
-        + [jax.ShapeDtypeStruct(shape, np.uint32) for shape in ((teams, 64), (words, 4))],
+        [packed.integers, packed.scalars, packed.rows, scales, *_lists(plan)],
+        [packed.variables, packed.pending, sums, *map(state.weights.get, plastic)],
+        [jax.ShapeDtypeStruct((trials, *x.shape), t) for x, t in zip(layouts, kept, strict=True)]
+        + [
+            jax.ShapeDtypeStruct(shape, np.uint32)
+            for shape in ((teams, _BARRIER_BYTES // 4), (words, 4))
+        ],
         plan=packed.plan.text,
     )
-    after = State(
-        step=repeated(state.step + jnp.maximum(steps, 0)),
-        seed=repeated(state.seed),
-        variables=packing.split(network, variables, state.variables),
+    names = [cells.name for cells in plan.populations]
+    like = {cells.name: packing.carried(cells, state) for cells in plan.populations}
+    found = jax.tree.map(_loaded, packing.split(plan, variables, like), like)
+    remainder = state.remainder
+    if platform == "cuda":
+        each = iter(packing.split_sums(sums, saved))
+        remainder = {
+            name: jax.tree.map(lambda old: next(each)[:, : old.shape[1]], remainder[name])
+            for name in names
+        }
+    after = state._later(steps)._changed(
+        variables={name: found[name][0] for name in names},
+        residues={name: state.residues[name] | found[name][1] for name in names},
         weights=dict(zip(plastic, rest, strict=False)),
-        pending=packing.split(network, pending, state.pending),
-        remainder=packing.split(network, remainder, state.remainder),
+        pending=packing.split(plan, pending, state.pending),
+        remainder=remainder,
     )
-    return jax.tree.leaves(after) + rest[len(plastic) :]
+    return [*jax.tree.leaves(after), *map(_loaded, rest[len(plastic) :], layouts)]
 
 
-def _jvp(_: Any, tangents: Sequence[Any], results: list[jax.Array], **params: Any) -> list[None]:
-    if any(tangent is not None for tangent in tangents):
-        raise NotImplementedError("run has no derivative; scan over the network's step instead")
-    return [None] * len(results)
+def _loaded(words: jax.Array, like: Any) -> jax.Array:
+    return words if words.dtype == like.dtype else from_words([words], like.dtype)
 
 
 def _join(operands: Sequence[jax.Array], axes: Axes, **params: Any) -> list[jax.Array]:
@@ -207,7 +237,6 @@ _simulate = Op(
     abstract=_abstract,
     native=_native,
     reference=_reference,
-    jvp=_jvp,
     join=_join,
     multiple_results=True,
 )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jax_ops._arrays import as_array
-from jax_ops._sim.clock import as_time
+from jax_ops._sim.model.clock import as_time, nearest_steps
 from jax_ops._sparse.packed import PackedSpikes
 
 _BLOCK_WORDS = 2**18
@@ -89,7 +89,7 @@ def plot_rate(spikes: Any, dt: float, *, window: float = 5.0, ax: Any = None, **
         style: For `ax.stairs`.
     """
     raster, dt, ax = _Raster(spikes), as_time("dt", dt), _axes(ax)
-    width = max(round(as_time("window", window) / dt), 1)
+    width = max(nearest_steps(as_time("window", window), dt), 1)
     edges = np.append(np.arange(0, raster.steps, width), raster.steps)
     counts = np.diff(np.append(0, raster.totals().cumsum())[edges])
     rates = counts / raster.neurons / (np.diff(edges) * dt / 1000)

@@ -7,22 +7,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._arrays import as_array, as_size, check_positive, check_range, concrete, is_traced
+from jax_ops._arrays import as_array, as_size, check_range, concrete, is_traced, positive_range
 from jax_ops._sim import scaling
-from jax_ops._sim.clock import Clock
-from jax_ops._sim.inputs import Timed
-from jax_ops._sim.network import Network, as_dtype
-from jax_ops._sim.neurons import Drive, Neuron, Variables
-from jax_ops._sim.node import Node, Parameter, as_parameter, check_kind, check_sizes, static
-from jax_ops._sim.population import Population
-from jax_ops._sim.probes import MAX_STEPS, Trace
-from jax_ops._sim.projection import Projection
-from jax_ops._sim.state import State
+from jax_ops._sim.model.circuit import as_dtype
+from jax_ops._sim.model.clock import Clock
+from jax_ops._sim.model.inputs import Timed
+from jax_ops._sim.model.neurons import Drive, Neuron, Variables
+from jax_ops._sim.model.node import (
+    Node,
+    Parameter,
+    Range,
+    as_parameter,
+    check_kind,
+    check_sizes,
+    finite_range,
+    static,
+)
+from jax_ops._sim.model.population import Population
+from jax_ops._sim.model.probes import MAX_STEPS, Trace
+from jax_ops._sim.model.projection import Projection
+from jax_ops._sim.model.state import State
+from jax_ops._sim.network import Network
 from jax_ops._sparse.matrix import CSR
 from jax_ops._surrogate import spike
 from jax_ops._synapse.low_rank import LowRank
 
 _NAME = "reservoir"
+# The age of a neuron that has not fired, from which a tick is too small to count.
+_NEVER = 2.0**100
 
 
 class _Leaky(Neuron):
@@ -30,8 +42,15 @@ class _Leaky(Neuron):
     rest: Parameter
     threshold: Parameter
 
+    def _ranges(self) -> dict[str, Range]:
+        return {
+            "leak": (0, 1, "must be from 0 to 1"),
+            "rest": finite_range(),
+            "threshold": finite_range(),
+        }
+
     def initial(self) -> Variables:
-        return {"v": self.rest, "age": np.inf}
+        return {"v": self.rest, "age": _NEVER}
 
     def update(self, state: Variables, drive: Drive, clock: Clock) -> tuple[Variables, Any]:
         v = self.rest + (state["v"] - self.rest) * (1 - self.leak) + drive.jump + drive.current
@@ -76,17 +95,21 @@ class Reservoir(Node):
             self._set(**{name: as_parameter(name, getattr(self, name))})
             check_sizes(name, getattr(self, name), self.size)
         self._set(dtype=as_dtype(self.dtype))
-        check_range("leak", as_array("leak", self.leak), 0, 1, "must be from 0 to 1")
-        check_positive("tau", as_array("tau", self.tau), self.dtype)
-        check_positive("scale", as_array("scale", self.scale), self.dtype)
+        self._neuron()
+        self._check_ranges()
+
+    def _ranges(self) -> dict[str, Range]:
+        return dict.fromkeys(["tau", "scale"], positive_range(self.dtype))
+
+    def _neuron(self) -> _Leaky:
+        return _Leaky(leak=self.leak, rest=self.rest, threshold=self.threshold)
 
     @property
     def size(self) -> int:
         return self.W.shape[0]
 
     def _network(self, inputs: Any = None, start: Any = 0) -> Network:
-        neuron = _Leaky(leak=self.leak, rest=self.rest, threshold=self.threshold)
-        cells = Population(_NAME, self.size, neuron)
+        cells = Population(_NAME, self.size, self._neuron())
         timed = [] if inputs is None else [Timed(cells, inputs, start=start)]
         projection = Projection(cells, cells, scaling.stored(self.W))
         return Network([cells], [projection], timed, dt=1, dtype=self.dtype)
@@ -98,13 +121,13 @@ class Reservoir(Node):
     def run(self, state: State, inputs: Any, every: int = 1) -> tuple[State, jax.Array]:
         """A tick for each row of `inputs`, `[ticks, N]`, in one kernel.
 
-        Returns the state, and the features after every `every`-th tick.
+        Returns the state, and the features after every `every`-th tick of its clock.
         """
         check_kind("state", state, State, "a State, from the reservoir's init")
         inputs = as_array("inputs", inputs)
         if inputs.ndim != 2 or inputs.shape[1] != self.size:
             raise ValueError(f"inputs must have shape (ticks, {self.size}), got {inputs.shape}")
-        network = self._network(inputs, state.step)
+        network = self._network(inputs, state)
         record = {name: Trace(network.populations[0], name, every) for name in ("v", "age")}
         state, traces = network.run(state, len(inputs), record)
         return state, self._features(**traces)
@@ -115,9 +138,10 @@ class Reservoir(Node):
         return state, self._features(**state.variables[_NAME])
 
     def _features(self, v: jax.Array, age: jax.Array) -> jax.Array:
-        has_fired = jnp.isfinite(age)
-        recent = has_fired * jnp.exp(-jnp.where(has_fired, age, 0) / self.tau)
-        parts = [recent, (v - self.rest) / self.scale, jnp.ones((*v.shape[:-1], 1))]
+        own, has_fired = self._changed(W=None)._spoiled(self.dtype), ~(age >= _NEVER)
+        rest, tau, scale = (jnp.broadcast_to(x, v.shape) for x in (own.rest, own.tau, own.scale))
+        recent = jnp.where(has_fired, jnp.exp(-jnp.where(has_fired, age, 0) / tau), 0)
+        parts = [recent, (v - rest) / scale, jnp.ones((*v.shape[:-1], 1), self.dtype)]
         return jnp.concatenate(parts, axis=-1, dtype=self.dtype)
 
     def scaled_to_rms(self, rms: float) -> Self:

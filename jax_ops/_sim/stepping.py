@@ -1,7 +1,7 @@
-"""A network's step in public primitives, and a whole run as a loop of it."""
+"""A plan's step in public primitives, and a whole run as a loop of it."""
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,25 +9,20 @@ import numpy as np
 from jax import lax
 
 from jax_ops._bits.pack import pack_bits
-from jax_ops._sim.dynamics import (
-    Dynamics,
-    Feed,
-    dynamics_of,
-    inputs_of,
-    mean_events,
-    stream_of,
-    trace_names,
-)
-from jax_ops._sim.inputs import Poisson, Timed, poisson_counts, sample
-from jax_ops._sim.population import Group, synapse_named
-from jax_ops._sim.probes import Counts, Probe, Trace, layout_of, stride_of
-from jax_ops._sim.state import State
-from jax_ops._synapse.delay import deliver_delayed
+from jax_ops._program.random import poisson, random_words
+from jax_ops._sim.dynamics import Dynamics, Feed
+from jax_ops._sim.layers import joined
+from jax_ops._sim.lower import Cells, Events, Plan
+from jax_ops._sim.model import wide
+from jax_ops._sim.model.inputs import Timed
+from jax_ops._sim.model.node import finite_or_nan
+from jax_ops._sim.model.population import Group
+from jax_ops._sim.model.probes import MAX_STEPS, Counts, Probe, Trace, layout_of, stride_of
+from jax_ops._sim.model.state import State
+from jax_ops._surrogate import with_slope
+from jax_ops._synapse.delay import deliver
 from jax_ops._synapse.ring import take_arrivals
 from jax_ops._synapse.update import update_on_post, update_on_pre
-
-if TYPE_CHECKING:
-    from jax_ops._sim.network import Network
 
 Fired = dict[str, jax.Array]
 
@@ -36,82 +31,115 @@ def _of(group: Group, values: jax.Array) -> jax.Array:
     return values[..., group.start : group.stop]
 
 
-def _signals(network: "Network", index: int, state: State) -> list[jax.Array | None]:
-    population, signals = network.populations[index], list[Any]()
-    for feed, given in enumerate(inputs_of(network, population)):
-        if isinstance(given, Poisson):
-            mean, stream = mean_events(given, network, population.size), stream_of(index, feed)
-            signals.append(poisson_counts(mean, state.seed, stream, state.step, population.size))
-        elif isinstance(given, Timed):
-            signals.append(sample(given, state.step, population.size, network.dtype))
-        else:
-            signals.append(None)
-    return signals
+def _sample(timed: Timed, clock: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Its values in one step."""
+    if not (rows := len(timed.values)):
+        return jnp.zeros((), dtype)
+    since = wide.minus(clock, timed._wide_start())
+    is_given = wide.is_below(since, rows * timed.hold)
+    is_narrow = rows * timed.hold < 2**32
+    row = since[0] // timed.hold if is_narrow else wide.divided(since, timed.hold)[0]
+    values = timed.values.at[row].get(mode="clip").astype(dtype)
+    return finite_or_nan(jnp.where(is_given, values, 0))
 
 
-@partial(jax.jit, inline=True)
-def step(network: "Network", state: State, currents: dict[str, Any]) -> tuple[State, Fired]:
-    variables, fired, changes = {}, {}, {}
+def _words(cells: Cells, stream: int, state: State) -> jax.Array:
+    return random_words(state.seed, cells.stream + stream, state._clock, cells.size)
+
+
+def _signal(cells: Cells, signal: Events | list[Timed] | None, state: State) -> Any:
+    dtype = cells.dynamics.dtype
+    if isinstance(signal, Events):
+        return poisson(_words(cells, signal.stream, state), signal.mean)
+    if signal is None:
+        return None
+    rows = [_sample(given, state._clock, dtype) for given in signal]
+    return jnp.broadcast_to(joined(signal, rows, cells.size, dtype), cells.size)
+
+
+def step(
+    plan: Plan, state: State, currents: dict[str, Any], forced: Fired | None = None
+) -> tuple[State, Fired]:
+    """Any `forced` spikes set off in place of its own, whose derivatives they have."""
+    variables, residues, fired, changes = {}, {}, {}, {}
     pending = {name: dict(rings) for name, rings in state.pending.items()}
-    for index, population in enumerate(network.populations):
-        name, arrivals = population.name, {}
+    for cells in plan.populations:
+        name, dynamics, arrivals = cells.name, cells.dynamics, {}
         for synapse, ring in state.pending[name].items():
             arrivals[synapse], pending[name][synapse] = take_arrivals(ring, state.step)
-        dynamics, signals = dynamics_of(network, population), _signals(network, index, state)
+        signals = [_signal(cells, signal, state) for signal in cells.signals]
         if name in currents:
-            extra = Feed(jnp.asarray(currents[name], network.dtype), None)
+            extra = Feed(finite_or_nan(jnp.asarray(currents[name], plan.dtype)), None)
             dynamics, signals = dynamics.replace(feeds=[*dynamics.feeds, extra]), [*signals, None]
+        before = dynamics.spoil(state.variables[name])
+        kept = {k: state.residues[name][k] for k in dynamics.keeps_residues(before)}
         axes = jax.tree.map(lambda leaf: 0 if leaf.ndim else None, dynamics)
-        advance = jax.vmap(Dynamics.advance, (axes, 0, 0, 0), axis_size=population.size)
-        results = advance(dynamics, state.variables[name], arrivals, signals)
-        results = jax.tree.map(lambda x: x.astype(network.dtype), results)
-        variables[name], fired[name], changes[name] = results
+        advance = jax.vmap(Dynamics.advance, (axes, 0, 0, 0, 0, 0), axis_size=cells.size)
+        variables[name], kept, fired[name], changes[name] = advance(
+            dynamics,
+            before,
+            kept,
+            arrivals,
+            signals,
+            [_words(cells, k, state) for k in cells.draw_streams],
+        )
+        residues[name] = state.residues[name] | kept
+        if forced:
+            fired[name] = with_slope(forced[name], fired[name], 1.0)
 
     weights = {}
-    for projection, delays in zip(network.projections, network.delays, strict=True):
-        source, target, rule = projection.source, projection.target, projection.plasticity
-        data = state.weights[projection.name] if rule else projection.W.data.astype(network.dtype)
-        W, spikes = projection.W.with_data(data), _of(source, fired[source.population])
-        rings = pending[target.population]
-        synapse = synapse_named(network.population_of(target), projection.synapse)
-        ring = deliver_delayed(_of(target, rings[synapse]), state.step, spikes, W, delays)
-        rings[synapse] = rings[synapse].at[:, target.start : target.stop].set(ring)
-        if rule:
-            (pre, post), bounds = trace_names(projection), (rule.low, rule.high)
-            W = update_on_pre(W, spikes, _of(target, changes[target.population][post]), bounds)
+    for link in plan.links:
+        source, target, rings = link.source, link.target, pending[link.target.population]
+        data = state.weights[link.name] if link.rule else link.W.data.astype(plan.dtype)
+        W, spikes = link.W.with_data(data), _of(source, fired[source.population])
+        ring = _of(target, rings[link.synapse])
+        ring = deliver(ring, state.step, spikes, W, link.delays, link.of_delays, link.timing)
+        rings[link.synapse] = rings[link.synapse].at[:, target.start : target.stop].set(ring)
+        if link.rule:
+            (pre, post), (low, high) = link.traces, link.rule._bounds(plan.dtype)
+            W = update_on_pre(W, spikes, _of(target, changes[target.population][post]), (low, high))
             on_post = _of(source, changes[source.population][pre])
-            W = update_on_post(W, _of(target, fired[target.population]), on_post, bounds)
-            weights[projection.name] = W.data
-    changed = {"variables": variables, "weights": weights, "pending": pending}
-    return state.replace(step=state.step + 1, **changed), fired
+            W = update_on_post(W, _of(target, fired[target.population]), on_post, (low, high))
+            weights[link.name] = W.data
+    changed = {"variables": variables, "residues": residues, "weights": weights, "pending": pending}
+    return state._later(1)._changed(**changed), fired
+
+
+def values_of(probe: Probe, state: State, fired: Fired) -> jax.Array:
+    """What it sees at the end of a step."""
+    name = probe.group.population
+    own = state.variables[name][probe.variable] if isinstance(probe, Trace) else fired[name]
+    return _of(probe.group, own)
+
+
+def places_of(probe: Probe, first: State) -> Callable[[jax.Array], jax.Array]:
+    """From a step of a run to its row in the record, which is past the end if it has none."""
+    every = stride_of(probe)
+    phase = wide.divided(first._clock, every)[1]
+
+    def place(t: jax.Array) -> jax.Array:
+        passed = phase + t.astype(np.uint32) + 1
+        return jnp.where(passed % every == 0, passed // every - 1, MAX_STEPS)
+
+    return place
 
 
 def run_in_steps(
-    network: "Network",
-    state: State,
-    steps: jax.Array,
-    elapsed: jax.Array,
-    probes: tuple[Probe, ...],
-    room: int,
+    plan: Plan, state: State, steps: jax.Array, probes: tuple[Probe, ...], capacity: int
 ) -> tuple[State, list[jax.Array]]:
     """What the engine computes, for platforms that it has no kernel for."""
+    places = {probe: places_of(probe, state) for probe in probes}
 
     def noted(probe: Probe, array: jax.Array, t: Any, state: State, fired: Fired) -> jax.Array:
-        group, every = probe.group, stride_of(probe)
-        spikes = _of(group, fired[group.population]) != 0
+        values = values_of(probe, state, fired)
         if isinstance(probe, Counts) or not len(array):
-            return array + spikes if isinstance(probe, Counts) else array
-        if isinstance(probe, Trace):
-            row = _of(group, state.variables[group.population][probe.variable])
-        else:
-            row = pack_bits(spikes)
-        passed = elapsed % every + t + 1
-        place = jnp.where(passed % every == 0, passed // every - 1, len(array))
-        return array.at[place].set(row, mode="drop")
+            return array + values.astype(np.int32) if isinstance(probe, Counts) else array
+        row = values if isinstance(probe, Trace) else pack_bits(values)
+        return array.at[places[probe](t)].set(row, mode="drop")
 
     def advance(t: Any, carry: tuple[State, list[jax.Array]]) -> tuple[State, list[jax.Array]]:
-        state, fired = step(network, carry[0], {})
+        state, fired = step(plan, carry[0], {})
         return state, [noted(*pair, t, state, fired) for pair in zip(probes, carry[1], strict=True)]
 
-    empty = [jnp.zeros_like(layout_of(probe, room, network.dtype)) for probe in probes]
+    empty = [jnp.zeros_like(layout_of(probe, capacity, state)) for probe in probes]
     return lax.fori_loop(np.int32(0), steps, advance, (state, empty))

@@ -14,14 +14,17 @@ from jax_ops._sparse.structure import (
     check_indptr,
     checked,
     coordinates,
+    is_sound,
     offset_dtype,
 )
 
 # Data, indices and indptr that `CSR` has yet to check.
 Unchecked = tuple[Any, Any, Any]
+# Those, and whether entries may have left the order in which they were given.
+Converted = tuple[Unchecked, bool]
 
 
-def from_edges(pre: Any, post: Any, data: Any, shape: Shape) -> Unchecked:
+def from_edges(pre: Any, post: Any, data: Any, shape: Shape) -> Converted:
     pre, post = as_indices("pre", pre, shape[0]), as_indices("post", post, shape[1])
     if pre.shape != post.shape:
         raise ValueError(f"pre and post must be equally long, got {pre.shape} and {post.shape}")
@@ -30,14 +33,15 @@ def from_edges(pre: Any, post: Any, data: Any, shape: Shape) -> Unchecked:
     order: Any
     indptr: Any
     if (sources := concrete(pre)) is not None:
-        order = _stable_order(sources)
+        order, has_moved = _stable_order(sources), bool((sources[1:] < sources[:-1]).any())
         indptr = np.zeros(shape[0] + 1, offsets)
         np.cumsum(np.bincount(sources, minlength=shape[0]), out=indptr[1:])
     else:
         # An edge from no row sorts before indptr[0] or after indptr[-1], where nothing reads it.
-        order = jnp.argsort(pre, stable=True)
+        order, has_moved = jnp.argsort(pre, stable=True), len(pre) > 1
         indptr = jnp.searchsorted(pre[order], jnp.arange(shape[0] + 1)).astype(offsets)
-    return _take(data, order) if data.shape == pre.shape else data, _take(post, order), indptr
+    data = _take(data, order) if data.shape == pre.shape else data
+    return (data, _take(post, order), indptr), has_moved
 
 
 def _stable_order(keys: np.ndarray) -> np.ndarray:
@@ -66,10 +70,10 @@ def from_dense(a: Any) -> tuple[Unchecked, Shape]:
         )
     shape = as_shape(values.shape)
     pre, post = np.nonzero(values)
-    return from_edges(pre, post, values[pre, post], shape), shape
+    return from_edges(pre, post, values[pre, post], shape)[0], shape
 
 
-def from_scipy(a: Any) -> tuple[Unchecked, Shape]:
+def from_scipy(a: Any) -> tuple[Converted, Shape]:
     import scipy.sparse  # Here, since it takes longer to import than this whole package.
 
     if not scipy.sparse.issparse(a):
@@ -78,7 +82,7 @@ def from_scipy(a: Any) -> tuple[Unchecked, Shape]:
         raise ValueError(f"a must have two axes, got shape {a.shape}")
     shape = as_shape(a.shape)
     if a.format == "csr":
-        return (a.data, a.indices, a.indptr), shape
+        return ((a.data, a.indices, a.indptr), False), shape
     if a.format == "csc":  # SciPy's own conversion crashes on a malformed matrix.
         return transposed(*checked(a.data, a.indices, a.indptr, shape[::-1]), shape[::-1]), shape
     if a.format == "bsr":
@@ -87,12 +91,13 @@ def from_scipy(a: Any) -> tuple[Unchecked, Shape]:
     return from_edges(edges.row, edges.col, edges.data, shape), shape
 
 
-def transposed(data: Any, indices: Any, indptr: Any, shape: Shape) -> Unchecked:
+def transposed(data: Any, indices: Any, indptr: Any, shape: Shape) -> Converted:
     """The arrays of the transpose of a row-compressed matrix of this shape."""
     rows: Any
     if (offsets := concrete(indptr)) is not None:
         check_indptr(offsets, shape[0], indices.shape[0])
         rows = np.repeat(np.arange(shape[0], dtype=np.int32), np.diff(offsets))
-    else:
-        rows, _ = coordinates(indices, indptr, shape)
-    return from_edges(indices, rows, data, shape[::-1])
+        return from_edges(indices, rows, data, shape[::-1])
+    rows, _ = coordinates(indices, indptr, shape)
+    (data, rows, starts), has_moved = from_edges(indices, rows, data, shape[::-1])
+    return (data, rows, jnp.where(is_sound(indptr, len(indices)), starts, -1)), has_moved

@@ -13,10 +13,10 @@ from jax_ops._sparse.structure import as_shape, checked
 
 
 def accumulate(y: ArrayLike, s: ArrayLike | PackedSpikes, W: Matrix) -> jax.Array:
-    """`y + s @ W`, added straight into `y`'s buffer.
+    """`y + s @ W`. The terms are summed first, and then added to `y`.
 
-    In a `scan`, or where `y` is donated, this saves clearing a result and adding it. `y` itself is
-    never changed. Leading axes broadcast and dtypes promote as they do for `+`.
+    On a GPU this can save the kernel that clears the sums. Leading axes broadcast and dtypes
+    promote as they do for `+`.
 
     >>> from jax_ops import CSR
     >>> W = CSR.fromdense([[0.0, 2.0], [3.0, 0.0]])
@@ -26,8 +26,8 @@ def accumulate(y: ArrayLike, s: ArrayLike | PackedSpikes, W: Matrix) -> jax.Arra
     if not isinstance(W, Matrix):
         kinds = "CSR or CSC, a LowRank or a Procedural"
         raise TypeError(f"W must be a jax_ops.{kinds}, got {type(W).__name__}")
-    projection = W._projection(on_right=False)
-    return multiply(projection, s, name="s", on_right=False, initial=as_array("y", y))
+    operator = W._operator(on_right=False)
+    return multiply(operator, s, name="s", on_right=False, initial=as_array("y", y))
 
 
 def event_csrmv(

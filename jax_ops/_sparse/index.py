@@ -15,8 +15,9 @@ from jax_ops._sparse.structure import Shape
 class Index:
     """What was not built is None. Saved matrices hold these arrays, so their meaning is fixed.
 
-    An axis is cut into pieces whose width is a power of two. Cuts are `[pieces - 1, lines]`: the
-    entry at which each row, or each column of the view, reaches each piece after the first.
+    An axis is cut into pieces whose width is a power of two. Tile starts, which checkpoints name
+    `cuts`, are `[pieces - 1, lines]`: the entry at which each row, or each column of the view,
+    reaches each piece after the first. Unsorted rows have the complements of those of sorted ones.
     """
 
     # The low 16 bits of `indices`, and the next two bits of every whole eight of them.
@@ -29,10 +30,20 @@ class Index:
     view_positions: Any = None
     view_cuts: Any = None
     deterministic: bool = field(default=False, metadata={"static": True})
+    # Only a hint, since a checkpoint's leaves may be loaded into a matrix of the other kind.
+    has_unsorted_rows: bool = field(default=False, metadata={"static": True})
 
     @property
     def has_view(self) -> bool:
         return self.view_indptr is not None
+
+    def options(self) -> dict[str, bool]:
+        """Those of `prepare` that build it."""
+        return {
+            "tiles": self.cuts is not None,
+            "view": self.has_view,
+            "deterministic": self.deterministic,
+        }
 
     def to_dict(self) -> dict[str, Any]:
         return {member.name: getattr(self, member.name) for member in fields(self)}

@@ -1,5 +1,7 @@
 """`CSR`, and `CSC` for its transpose."""
 
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import jax
@@ -7,12 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import as_flag, is_float, is_traced, sum_dtype
+from jax_ops._arrays import (
+    AnyArray,
+    as_flag,
+    is_concrete,
+    is_float,
+    is_integer,
+    is_traced,
+    sum_dtype,
+)
+from jax_ops._jax import eagerly
+from jax_ops._require import require
 from jax_ops._sharding.explicit import explicit_sharding
 from jax_ops._sparse import convert
+from jax_ops._sparse.gradient import explained
 from jax_ops._sparse.index import Index, Structure
+from jax_ops._sparse.lineage import has_new_partners
 from jax_ops._sparse.multiply import Matrix, Stored
-from jax_ops._sparse.prepare import prepare
+from jax_ops._sparse.prepare import column_view, prepare, row_order
 from jax_ops._sparse.structure import (
     Arrays,
     Shape,
@@ -21,10 +35,15 @@ from jax_ops._sparse.structure import (
     checked,
     conformed,
     coordinates,
+    if_sound,
     weights_to_jax,
 )
 
 _LEAVES = ("data", "indices", "indptr")
+
+
+def structure_message(name: str) -> str:
+    return f"{name} must have the same entries as W, in the same order; build both the same way"
 
 
 class _Compressed(Matrix):
@@ -35,6 +54,10 @@ class _Compressed(Matrix):
     _shape: Shape
     # None until it is prepared.
     _index: Index | None = None
+    # Whether entries left the order of the table that they came from.
+    _is_reordered: bool = False
+    # Tells `prepare` what it cannot see in traced rows.
+    _is_sorted: bool = False
 
     def __init__(
         self, arrays: tuple[ArrayLike, ArrayLike, ArrayLike], *, shape: tuple[int, int]
@@ -48,19 +71,98 @@ class _Compressed(Matrix):
             raise TypeError(f"arrays must be (data, indices, indptr), got {got}")
         self._shape = as_shape(shape)
         self._arrays = checked(*arrays, self._stored_shape)
+        self._find_edits()
 
     def __init_subclass__(cls) -> None:
         keys = [jax.tree_util.GetAttrKey(name) for name in (*_LEAVES, "_index")]
         jax.tree_util.register_pytree_with_keys(
             cls,
-            lambda W: (tuple(zip(keys, W._children, strict=False)), W._shape),
-            lambda shape, children: cls._unchecked(shape, *children),
-            lambda W: (W._children, W._shape),
+            lambda W: (tuple(zip(keys, W._children, strict=False)), W._static),
+            cls._from_leaves,
+            lambda W: (W._children, W._static),
         )
 
     @property
     def _children(self) -> tuple[Any, ...]:
         return self._arrays if self._index is None else (*self._arrays, self._index)
+
+    @property
+    def _static(self) -> tuple[Any, ...]:
+        return (*self._shape, "reordered") if self._is_reordered else self._shape
+
+    @classmethod
+    def _from_leaves(cls, static: tuple[Any, ...], children: Any) -> Self:
+        matrix = cls._unchecked(static[:2], *map(explained, children))._with_reordering(
+            len(static) > 2
+        )
+        return matrix._rebuilt() if matrix._find_edits() else matrix
+
+    def _find_edits(self) -> bool:
+        """Whether the structure has parts that were not checked or built together."""
+        index = self._index if isinstance(self._index, Index) else Index()
+        derived = [x for x in (index.short_indices, index.view_positions) if x is not None]
+        _, indices, indptr = self._arrays
+        for array in indices, indptr, *derived:
+            if not ((isinstance(array, AnyArray) or is_traced(array)) and is_integer(array)):
+                return False
+        stale = [has_new_partners(array, indices, indptr) for array in derived]
+        return has_new_partners(indices, indptr) or any(stale)
+
+    def _rebuilt(self) -> Self:
+        """Checked and prepared again. Arrays of other shapes, as for `vmap`, lose their index."""
+        data, indices, indptr = self._arrays
+        plain = self._unchecked(self._shape, *self._arrays)._with_reordering(self._is_reordered)
+        if indices.ndim != 1 or indptr.shape != (self._stored_shape[0] + 1,):
+            return plain
+        weight = 0 if hasattr(data, "dtype") and is_integer(data) else 0.0
+        plain._arrays = data, *checked(weight, indices, indptr, self._stored_shape)[1:]
+        if not isinstance(index := self._index, Index):
+            return plain
+        options = index.options() | {"is_sorted": self._is_sorted}
+        return plain._indexed(prepare(plain.indices, plain.indptr, self._stored_shape, **options))
+
+    def _with_reordering(self, is_reordered: bool) -> Self:
+        self._is_reordered = is_reordered
+        return self
+
+    def _indexed(self, index: Index) -> Self:
+        matrix = self._unchecked(self._shape, *self._arrays, index)._with_reordering(
+            self._is_reordered
+        )
+        matrix._find_edits()
+        return matrix
+
+    def _with_view(self) -> Self:
+        """With a column-major view, however sparse it is."""
+        if (index := self._index or Index()).has_view:
+            return self
+        _, indices, indptr = conformed(*self._arrays, self._stored_shape)
+        return self._indexed(replace(index, **column_view(indices, indptr, self._stored_shape)))
+
+    def _shares_structure(self, name: str, other: "_Compressed") -> Any:
+        """True or a traced bool, unless it raises. The caller knows `other` as `name`."""
+        message = structure_message(name)
+        if (type(other), other.shape, other.nnz) != (type(self), self.shape, self.nnz):
+            raise ValueError(f"{message}; got {other!r} for {self!r}")
+        is_same: Any = True
+        for own, given in zip(self._arrays[1:], other._arrays[1:], strict=True):
+            if own is given:
+                continue
+            if not (is_concrete(own) and is_concrete(given)):
+                is_same &= jnp.array_equal(own, given.astype(own.dtype))
+            elif not np.array_equal(own, given):
+                raise ValueError(message)
+        return is_same
+
+    def _check_bare(self, name: str, values: AnyArray) -> None:
+        """Refuses values for each entry that may be in either of two orders."""
+        if self._is_reordered and values.size > 1:
+            raise ValueError(
+                f"{name} is a bare array, but W's entries are not in the order of the edges that "
+                f"it was built from. Pass a matrix: CSR.from_edges(pre, post, {name}, "
+                f"shape=W.shape) if {name} is in the order of those edges, or W.with_data({name}) "
+                "if it is in the order of W.data"
+            )
 
     @classmethod
     def _unchecked(cls, shape: Shape, *children: Any) -> Self:
@@ -70,15 +172,30 @@ class _Compressed(Matrix):
         matrix._index = index[0] if index else None
         return matrix
 
-    # Saved matrices must load in every later release, so the state is named like the public API.
-    def __getstate__(self) -> dict[str, Any]:
+    def _saved(self) -> dict[str, Any]:
         state = {**dict(zip(_LEAVES, self._arrays, strict=True)), "shape": self._shape}
-        return state if self._index is None else {**state, "index": self._index.to_dict()}
+        state |= {"is_reordered": True} if self._is_reordered else {}
+        if (index := self._index) is None:
+            return state
+        if not self._has_structure():
+            return state | {"index": index.to_dict()}
+        return state | {"prepared": index.options()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def _load(self, state: dict[str, Any]) -> None:
         self._arrays = state["data"], state["indices"], state["indptr"]
         self._shape = state["shape"]
         self._index = Index(**state["index"]) if "index" in state else None
+        self._is_reordered = state.get("is_reordered", False)
+        if options := state.get("prepared"):
+            self._index = prepare(*self._arrays[1:], self._stored_shape, **options, is_sorted=False)
+            self._index = self._with_view()._index if options["view"] else self._index
+        self._find_edits()
+
+    def _has_structure(self) -> bool:
+        """A gradient, a stack of matrices or a tree of other things has none to prepare again."""
+        _, indices, indptr = self._arrays
+        are_integers = all(isinstance(x, jax.Array) and is_integer(x) for x in (indices, indptr))
+        return are_integers and indices.ndim == 1 and indptr.shape == (self._stored_shape[0] + 1,)
 
     @property
     def data(self) -> jax.Array:
@@ -113,17 +230,43 @@ class _Compressed(Matrix):
         """The shape of the row-compressed matrix that has these arrays."""
         return self._shape if self._by_row else self._shape[::-1]
 
-    def with_data(self, data: ArrayLike) -> Self:
-        """The same structure with other weights: in the order of `self.data`, or one for all."""
+    def with_data(self, data: "ArrayLike | Self") -> Self:
+        """The same structure with other weights.
+
+        Args:
+            data: In the order of `self.data`, or one for all, or a matrix of the same structure.
+        """
+        if isinstance(data, _Compressed):
+            data = require(
+                self._shares_structure("data", data), structure_message("data"), data.data
+            )
         weights = weights_to_jax(as_weights(data, self.nnz))
-        return self._unchecked(self._shape, weights, *self._children[1:])
+        return self._unchecked(self._shape, weights, *self._children[1:])._with_reordering(
+            self._is_reordered
+        )
+
+    def sorted_indices(self) -> Self:
+        """The same matrix with each row of a `CSR` sorted by column, or each column of a `CSC` by
+        row. Duplicates keep their order. It prepares to the fastest form.
+
+        >>> CSR(([2.0, 3.0], [1, 0], [0, 2]), shape=(1, 2)).sorted_indices().data.tolist()
+        [3.0, 2.0]
+        """
+        data, indices, indptr = conformed(*self._arrays, self._stored_shape)
+        if (order := row_order(indices, indptr, self._stored_shape) if self.nnz else None) is None:
+            return self
+        if data.shape == indices.shape:
+            data = data.at[order].get(unique_indices=True)
+        with eagerly() if is_concrete(order) else nullcontext():
+            indices = indices[order]
+        matrix = self._unchecked(self._shape, data, indices, indptr, *self._children[3:])
+        matrix._is_reordered, matrix._is_sorted = self._is_reordered, True
+        return matrix._rebuilt() if matrix._find_edits() else matrix
 
     def prepare(self, deterministic: bool = False, *, only: str | None = None) -> Self:
         """The same matrix, with indexes that make its products fastest. `with_data` keeps them.
 
-        **It reorders entries**: each row of a `CSR` is sorted by column, and each column of a `CSC`
-        by row, unless it already is. So take weights from the result's `data`, not from the
-        original's. Duplicates keep their order.
+        Entries keep their order.
 
         Args:
             deterministic: Whether results and gradients on a GPU must repeat bit for bit.
@@ -132,19 +275,15 @@ class _Compressed(Matrix):
 
         >>> W = CSR(([2.0, 3.0], [1, 0], [0, 2]), shape=(1, 2)).prepare()
         >>> W.data.tolist(), (jnp.array([True]) @ W).tolist()
-        ([3.0, 2.0], [3.0, 2.0])
+        ([2.0, 3.0], [3.0, 2.0])
         """
         along, across = ("s @ W", "W @ s") if self._by_row else ("W @ s", "s @ W")
         if not (only is None or (isinstance(only, str) and only in (along, across))):
             raise ValueError(f"only must be 's @ W', 'W @ s' or None, got {only!r}")
-        arrays, index = prepare(
-            conformed(*self._arrays, self._stored_shape),
-            self._stored_shape,
-            tiles=only != across,
-            view=only != along,
-            deterministic=as_flag("deterministic", deterministic),
-        )
-        return self._unchecked(self._shape, *arrays, index)
+        arrays = conformed(*self._arrays, self._stored_shape)
+        options = only != across, only != along, as_flag("deterministic", deterministic)
+        plain = self._unchecked(self._shape, *arrays)._with_reordering(self._is_reordered)
+        return plain._indexed(prepare(*arrays[1:], self._stored_shape, *options, self._is_sorted))
 
     def todense(self) -> jax.Array:
         """The dense matrix. Duplicates add up as in products, so int8 weights give int32."""
@@ -156,24 +295,24 @@ class _Compressed(Matrix):
             dense = dense.at[places].add(
                 data.astype(summed_in), mode="drop", out_sharding=explicit_sharding(dense)
             )
-        dense = dense.astype(data.dtype) if is_float(data) else dense
+        dense = if_sound(
+            indptr, len(indices), dense.astype(data.dtype) if is_float(data) else dense
+        )
         return dense if self._by_row else dense.T
 
     def to_scipy_sparse(self) -> Any:
-        """A copy as a SciPy sparse array. SciPy has no 16-bit floats, so those become float32."""
+        """A copy as a SciPy sparse array, in the type that its weights are summed in."""
         import scipy.sparse
 
         if any(map(is_traced, self._arrays)):
             raise TypeError("to_scipy_sparse needs a concrete matrix; call it outside jit and grad")
         # Checked again, since a matrix built under `jit` was not, and SciPy would crash on it.
         data, indices, indptr = map(np.array, checked(*self._arrays, self._stored_shape))
-        data = np.broadcast_to(data, self.nnz).astype(
-            "float32" if data.itemsize == 2 else data.dtype
-        )
+        data = np.broadcast_to(data, self.nnz).astype(sum_dtype(data.dtype))
         kind = scipy.sparse.csr_array if self._by_row else scipy.sparse.csc_array
         return kind((data, indices, indptr), shape=self._shape)
 
-    def _projection(self, on_right: bool) -> Stored:
+    def _operator(self, on_right: bool) -> Stored:
         data, indices, indptr = conformed(*self._arrays, self._stored_shape)
         index = self._index.conformed(len(indices), self._stored_shape) if self._index else Index()
         structure = Structure(indices, indptr, self._stored_shape, index)
@@ -216,9 +355,11 @@ class CSR(_Compressed):
     ) -> Self:
         """One entry for each edge from row `pre[e]` to column `post[e]`.
 
-        Entries are ordered by row, and within a row as they were given.
+        Entries are ordered by row, and within a row as they were given. If that moves any, other
+        values for each edge, such as delays, must come as matrices too.
         """
-        return cls(convert.from_edges(pre, post, data, as_shape(shape)), shape=shape)
+        arrays, has_moved = convert.from_edges(pre, post, data, as_shape(shape))
+        return cls(arrays, shape=shape)._with_reordering(has_moved)
 
     @classmethod
     def fromdense(cls, a: ArrayLike) -> Self:
@@ -229,13 +370,15 @@ class CSR(_Compressed):
     @classmethod
     def from_scipy_sparse(cls, a: Any) -> Self:
         """A copy of a SciPy sparse array or matrix of any format, duplicates included."""
-        arrays, shape = convert.from_scipy(a)
-        return cls(arrays, shape=shape)
+        (arrays, has_moved), shape = convert.from_scipy(a)
+        return cls(arrays, shape=shape)._with_reordering(has_moved)
 
     @property
     def T(self) -> "CSC":
         """The transpose, which shares this matrix's arrays."""
-        return CSC._unchecked(self._shape[::-1], *self._children)
+        return CSC._unchecked(self._shape[::-1], *self._children)._with_reordering(
+            self._is_reordered
+        )
 
 
 class CSC(_Compressed):
@@ -250,9 +393,12 @@ class CSC(_Compressed):
     @property
     def T(self) -> CSR:
         """The transpose, which shares this matrix's arrays."""
-        return CSR._unchecked(self._shape[::-1], *self._children)
+        return CSR._unchecked(self._shape[::-1], *self._children)._with_reordering(
+            self._is_reordered
+        )
 
     def tocsr(self) -> CSR:
         """The same matrix in compressed rows. This sorts the entries."""
         arrays = conformed(*self._arrays, self._stored_shape)
-        return CSR(convert.transposed(*arrays, self._stored_shape), shape=self._shape)
+        transposed, _ = convert.transposed(*arrays, self._stored_shape)
+        return CSR(transposed, shape=self._shape)._with_reordering(self._is_reordered)

@@ -10,7 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import MAX_AXIS, AnyArray, as_array, is_float, sum_dtype, to_jax
+from jax_ops._arrays import MAX_AXIS, AnyArray, NotAnArray, as_array, is_float, sum_dtype, to_jax
+from jax_ops._pickling import Pickled
+from jax_ops._primitive import Op
+from jax_ops._require import narrowed
+from jax_ops._sharding.batch import Batch
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.packed import PackedSpikes, words_of
 from jax_ops._sparse.product import product
@@ -18,7 +22,7 @@ from jax_ops._sparse.structure import Shape
 from jax_ops._surrogate import with_slope
 
 
-class Projection(Protocol):
+class Operator(Protocol):
     """One direction of a matrix, as a pytree of checked arrays."""
 
     @property
@@ -35,7 +39,7 @@ class Projection(Protocol):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stored:
-    """The `Projection` of a row-compressed matrix. `scatter` says that the rows are the sources."""
+    """The `Operator` of a row-compressed matrix. `scatter` says that the rows are the sources."""
 
     data: jax.Array
     structure: Structure
@@ -54,21 +58,20 @@ class Stored:
         return product(data, self.structure, spikes, sums, scatter=self.scatter, dtype=dtype)
 
 
-class Matrix:
+class Matrix(NotAnArray, Pickled):
     """Whatever spikes can be multiplied by."""
 
-    # Makes NumPy leave `s @ W` to us.
-    __array_ufunc__ = None
+    _densifier = "todense()"
 
-    def _projection(self, on_right: bool) -> Projection:
+    def _operator(self, on_right: bool) -> Operator:
         """For spikes that stand right of `@`, or left of it."""
         raise NotImplementedError
 
     def __matmul__(self, s: ArrayLike | PackedSpikes) -> jax.Array:
-        return multiply(self._projection(on_right=True), s, name="s", on_right=True)
+        return multiply(self._operator(on_right=True), s, name="s", on_right=True)
 
     def __rmatmul__(self, s: ArrayLike | PackedSpikes) -> jax.Array:
-        return multiply(self._projection(on_right=False), s, name="s", on_right=False)
+        return multiply(self._operator(on_right=False), s, name="s", on_right=False)
 
 
 def scalar_if_shared(data: jax.Array) -> jax.Array:
@@ -76,7 +79,7 @@ def scalar_if_shared(data: jax.Array) -> jax.Array:
 
 
 @dataclass(frozen=True)
-class Spikes:
+class CheckedSpikes:
     """Users' spikes, once their shape is checked."""
 
     name: str
@@ -87,7 +90,7 @@ class Spikes:
     batch: tuple[int, ...]
 
     @classmethod
-    def checked(cls, name: str, spikes: Any, sources: int, on_right: bool = False) -> "Spikes":
+    def of(cls, name: str, spikes: Any, sources: int, on_right: bool = False) -> "CheckedSpikes":
         """Right of `@`, sources run down a matrix's columns."""
         # Bits can stay packed only along the sources.
         if isinstance(spikes, PackedSpikes) and on_right and words_of(spikes).ndim > 1:
@@ -117,11 +120,11 @@ class Spikes:
         if self.is_packed:
             return to_jax(self.name, self.values)
         values = self.values != 0 if as_event and not is_float(self.values) else self.values
-        return to_jax(self.name, values, bool if values.dtype == bool else sum_dtype(dtype))
+        return narrowed(self.name, values, bool if values.dtype == bool else sum_dtype(dtype))
 
 
 def multiply(
-    projection: Projection,
+    operator: Operator,
     spikes: Any,
     *,
     name: str,
@@ -130,14 +133,14 @@ def multiply(
     initial: AnyArray | None = None,
 ) -> jax.Array:
     """`initial` plus the product with `spikes`, which the caller knows as `name`."""
-    sources, targets = projection.shape
-    spikes = Spikes.checked(name, spikes, sources, on_right)
+    sources, targets = operator.shape
+    spikes = CheckedSpikes.of(name, spikes, sources, on_right)
     if initial is not None:
         _check_initial(initial.shape, spikes.batch, targets)
         initial = to_jax("y", initial)
-    dtype = spikes.result_dtype(projection.dtype, initial)
+    dtype = spikes.result_dtype(operator.dtype, initial)
     values = spikes.operand(dtype, as_event)
-    return _multiply(projection, values, initial, axis=spikes.axis, as_event=as_event, dtype=dtype)
+    return _multiply(operator, values, initial, axis=spikes.axis, as_event=as_event, dtype=dtype)
 
 
 def _check_initial(shape: tuple[int, ...], batch: tuple[int, ...], targets: int) -> None:
@@ -148,7 +151,7 @@ def _check_initial(shape: tuple[int, ...], batch: tuple[int, ...], targets: int)
 
 @partial(jax.jit, static_argnames=["axis", "as_event", "dtype"], inline=True)
 def _multiply(
-    projection: Projection,
+    operator: Operator,
     spikes: jax.Array,
     initial: jax.Array | None,
     *,
@@ -161,10 +164,23 @@ def _multiply(
     spikes = jnp.moveaxis(spikes, axis, -1)
     summed_in = sum_dtype(dtype)
 
-    if initial is None:
-        sums = projection(spikes, None, summed_in)
-    elif initial.shape[:-1] == spikes.shape[:-1] and dtype.itemsize <= summed_in.itemsize:
-        sums = projection(spikes, initial.astype(summed_in), summed_in)
-    else:  # It broadcasts, or holds 64-bit integers.
-        sums = initial + projection(spikes, None, summed_in)
+    zeros = None
+    if initial is not None and is_float(initial) and initial.shape[:-1] == spikes.shape[:-1]:
+        zeros = _zeros_beside(initial.astype(summed_in))
+    sums = operator(spikes, zeros, summed_in)
+    if initial is not None:
+        wide = dtype if dtype.itemsize > summed_in.itemsize else summed_in
+        sums = initial.astype(wide) + sums.astype(wide)
     return jnp.moveaxis(sums, -1, axis).astype(dtype)
+
+
+# For sums that will be added to `y`. XLA then has the kernel that makes `y` write these too.
+_zeros_beside = Op(
+    "zeros_beside",
+    abstract=lambda y: y,
+    native=lambda platform, y: jnp.where(jnp.isnan(y) & (platform == "cuda"), y, 0),
+    reference=jnp.zeros_like,
+    jvp=lambda *_: None,
+    transpose=lambda *_: [None],
+    split=lambda y: Batch.of(y.ndim, [0]),
+)

@@ -6,12 +6,13 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import MAX_AXIS, AnyArray, as_size, to_jax
+from jax_ops._arrays import MAX_AXIS, AnyArray, NotAnArray, as_size, to_jax
 from jax_ops._bits.pack import as_words, unpack_reference
 from jax_ops._bridge import unfused
+from jax_ops._pickling import Pickled
 
 
-class PackedSpikes:
+class PackedSpikes(NotAnArray, Pickled):
     """Bool spikes `[..., size]` as bits, to stand in their place in a sparse product. A pytree.
 
     Args:
@@ -24,6 +25,7 @@ class PackedSpikes:
     """
 
     __module__ = "jax_ops"
+    _densifier = "unpack()"
     _words: Any
     _size: int
 
@@ -37,10 +39,10 @@ class PackedSpikes:
         (spikes._words,), spikes._size = leaves, size
         return spikes
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _saved(self) -> dict[str, Any]:
         return {"words": self._words, "size": self._size}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def _load(self, state: dict[str, Any]) -> None:
         self._words, self._size = state["words"], state["size"]
 
     @property

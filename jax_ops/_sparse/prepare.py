@@ -1,6 +1,6 @@
 """Builds an `Index`. Concrete structure is sorted on the host, and traced structure by XLA."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,80 +10,89 @@ import numpy as np
 from jax import lax
 
 from jax_ops._arrays import MAX_AXIS, is_concrete
+from jax_ops._jax import eagerly
 from jax_ops._sparse.index import Index
-from jax_ops._sparse.structure import Arrays, Shape, checked, coordinates
+from jax_ops._sparse.structure import Shape, checked, coordinates, is_sound
 
 # A tile of the kernel is a whole number of pieces, and must fit shared memory.
 _PIECE_WIDTHS = 1024, 2048, 4096, 8192
 # With these, an index takes under 12 bytes an entry: 10.25, and half a byte each for two sets of
-# cuts and the view's indptr.
-_ENTRIES_PER_CUT = 8
+# tile starts and the view's indptr.
+_ENTRIES_PER_START = 8
 _ENTRIES_PER_COLUMN = 8
 # One block of threads takes a row's whole run in a tile. Only duplicates can make it this long.
 _LONGEST_RUN = 2 * _PIECE_WIDTHS[-1]
 
-# Indices, indptr and positions.
-View = tuple[Any, Any, Any]
-
 
 def prepare(
-    arrays: Arrays, shape: Shape, *, tiles: bool, view: bool, deterministic: bool
-) -> tuple[Arrays, Index]:
-    """The arrays with each row in the order of its columns, and their index."""
-    data, indices, indptr = arrays
+    indices: jax.Array,
+    indptr: jax.Array,
+    shape: Shape,
+    tiles: bool,
+    view: bool,
+    deterministic: bool,
+    is_sorted: bool,
+) -> Index:
     if (entries := len(indices)) > MAX_AXIS:
         raise ValueError(f"prepare takes at most {MAX_AXIS} entries, got {entries}")
     if 0 in (entries, *shape):
-        return arrays, Index(deterministic=deterministic)
-    # Exact sums fall back on the matrix by target, in either direction.
-    view = deterministic or (view and entries >= _ENTRIES_PER_COLUMN * shape[1])
-    is_known = is_concrete(indices) and is_concrete(indptr)
-    sort = _sort_on_host if is_known else _sort_traced
-    order, indices, columns = sort(indices, indptr, shape, view)
-    if order is not None and data.shape == indices.shape:
-        data = data.at[order].get(unique_indices=True)
-
+        return Index(deterministic=deterministic)
     parts: dict[str, Any] = {}
-    with jax.ensure_compile_time_eval() if is_known else nullcontext():
-        cuts = _cuts(indices, indptr, shape) if tiles else None
-        if cuts is not None or shape[1] < 1 << 18:
+    with _evaluated(indices, indptr):
+        order = row_order(indices, indptr, shape) if tiles and not is_sorted else None
+        in_order = indices if order is None else indices[order]
+        starts = _tile_starts(in_order, indptr, shape) if tiles else None
+        if starts is not None and order is not None:
+            starts = jnp.where(jnp.any(indices != in_order), ~starts, starts)
+        if starts is not None or shape[1] < 1 << 18:
             short_indices, high_bits = _shorten(indices, shape[1])
-            parts = {"short_indices": short_indices, "high_bits": high_bits, "cuts": cuts}
-        if columns is not None:
-            parts |= zip(("view_indices", "view_indptr", "view_positions"), columns, strict=True)
-            parts["view_cuts"] = _cuts(columns[0], columns[1], shape[::-1])
+            parts = {"short_indices": short_indices, "high_bits": high_bits, "cuts": starts}
+        # Exact sums fall back on the matrix by target, in either direction.
+        if deterministic or (view and entries >= _ENTRIES_PER_COLUMN * shape[1]):
+            parts |= (columns := column_view(indices, indptr, shape))
+            parts["view_cuts"] = _tile_starts(
+                columns["view_indices"], columns["view_indptr"], shape[::-1]
+            )
     # Checkpoint libraries refuse empty arrays.
-    kept: dict[str, Any] = {
-        name: part for name, part in parts.items() if part is not None and part.size
-    }
-    return (data, indices, indptr), Index(**kept, deterministic=deterministic)
+    kept = {name: part for name, part in parts.items() if part is not None and part.size}
+    is_unsorted = order is not None and "cuts" in kept
+    return Index(**kept, deterministic=deterministic, has_unsorted_rows=is_unsorted)
 
 
-def _sort_on_host(
-    indices: jax.Array, indptr: jax.Array, shape: Shape, view: bool
-) -> tuple[jax.Array | None, jax.Array, View | None]:
+def _is_known(*structure: jax.Array) -> bool:
+    return all(map(is_concrete, structure))
+
+
+def _evaluated(*structure: jax.Array) -> AbstractContextManager[Any]:
+    """Keeps what is derived from concrete structure concrete."""
+    return eagerly() if _is_known(*structure) else nullcontext()
+
+
+def _places_on_host(indices: jax.Array, indptr: jax.Array, shape: Shape) -> Any:
+    """A SciPy matrix whose weights number the entries."""
     import scipy.sparse
 
-    def beside_indices(array: np.ndarray) -> jax.Array:
-        is_placed = indices.committed and len(indices.devices()) == 1
+    with eagerly():
+        checked(0, indices, indptr, shape)  # SciPy would crash on a malformed matrix.
+    stored = (np.asarray(array, np.int32) for array in (indices, indptr))
+    return scipy.sparse.csr_array((np.arange(len(indices), dtype=np.int32), *stored), shape=shape)
+
+
+def _beside(indices: jax.Array, array: np.ndarray) -> jax.Array:
+    is_placed = indices.committed and len(indices.devices()) == 1
+    with eagerly():
         return jax.device_put(np.asarray(array, np.int32), indices.sharding if is_placed else None)
 
-    with jax.ensure_compile_time_eval():
-        checked(0, indices, indptr, shape)  # SciPy would crash on a malformed matrix.
-        entries = np.arange(len(indices), dtype=np.int32)
-        stored = (np.asarray(array, np.int32) for array in (indices, indptr))
-        by_row, order = scipy.sparse.csr_array((entries, *stored), shape=shape), None
-        if not by_row.has_sorted_indices:
-            by_row = by_row.sorted_indices()
-            order = beside_indices(_with_ties_in_order(by_row.data, by_row.indices))
-            indices, by_row.data = beside_indices(by_row.indices), entries
-        if not view:
-            return order, indices, None
-        by_column = by_row.tocsc()
-        rows, starts, positions = map(
-            beside_indices, (by_column.indices, by_column.indptr, by_column.data)
-        )
-        return order, indices, (rows, starts, positions)
+
+def row_order(indices: jax.Array, indptr: jax.Array, shape: Shape) -> jax.Array | None:
+    """The stable order that sorts each row by column. None if they are known to be sorted."""
+    if not _is_known(indices, indptr):
+        return _traced_row_order(indices, indptr)
+    places = _places_on_host(indices, indptr, shape)
+    if places.has_sorted_indices:
+        return None
+    places = places.sorted_indices()
+    return _beside(indices, _with_ties_in_order(places.data, places.indices))
 
 
 def _with_ties_in_order(order: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -95,21 +104,33 @@ def _with_ties_in_order(order: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return order
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def _sort_traced(
-    indices: jax.Array, indptr: jax.Array, shape: Shape, view: bool
-) -> tuple[jax.Array | None, jax.Array, View | None]:
-    """Entries outside the matrix stay outside: bad columns end their row, and miss the view."""
+@jax.jit
+def _traced_row_order(indices: jax.Array, indptr: jax.Array) -> jax.Array:
+    """Entries outside the matrix stay outside, and bad columns end their row."""
     entries = jnp.arange(len(indices), dtype=np.int32)
-    rows = jnp.searchsorted(indptr, entries, side="right")
-    _, unsigned, order = lax.sort((rows, indices.view(np.uint32), entries), num_keys=2)
-    indices = unsigned.view(np.int32)
-    if not view:
-        return order, indices, None
+    rows = jnp.searchsorted(indptr, entries.astype(indptr.dtype), side="right")
+    return lax.sort((rows, indices.view(np.uint32), entries), num_keys=2)[2]
+
+
+def column_view(indices: jax.Array, indptr: jax.Array, shape: Shape) -> dict[str, Any]:
+    """Those fields of an `Index`."""
+    if _is_known(indices, indptr):
+        by_column = _places_on_host(indices, indptr, shape).tocsc()
+        parts = by_column.indices, by_column.indptr, by_column.data
+        view = [_beside(indices, part) for part in parts]
+    else:
+        view = _traced_view(indices, indptr, shape)
+    return dict(zip(("view_indices", "view_indptr", "view_positions"), view, strict=True))
+
+
+@partial(jax.jit, static_argnums=2)
+def _traced_view(indices: jax.Array, indptr: jax.Array, shape: Shape) -> list[jax.Array]:
+    """Entries outside the matrix miss it."""
     rows, columns = coordinates(indices, indptr, shape)
+    entries = jnp.arange(len(indices), dtype=np.int32)
     columns, rows, positions = lax.sort((columns, rows.astype(np.int32), entries))
-    starts = jnp.searchsorted(columns, jnp.arange(shape[1] + 1)).astype(np.int32)
-    return order, indices, (rows, starts, positions)
+    starts = jnp.searchsorted(columns, jnp.arange(shape[1] + 1, dtype=np.int32)).astype(np.int32)
+    return [rows, jnp.where(is_sound(indptr, len(indices)), starts, -1), positions]
 
 
 @partial(jax.jit, static_argnums=1)
@@ -123,22 +144,22 @@ def _shorten(indices: jax.Array, columns: int) -> tuple[jax.Array, jax.Array | N
     return kept.astype(np.uint16), high.sum(axis=1).astype(np.uint16)
 
 
-def _cuts(indices: jax.Array, indptr: jax.Array, shape: Shape) -> jax.Array | None:
+def _tile_starts(indices: jax.Array, indptr: jax.Array, shape: Shape) -> jax.Array | None:
     """None if the matrix is too sparse for tiles, or has too many duplicates."""
     rows, columns = shape
-    most = len(indices) // (_ENTRIES_PER_CUT * rows)
-    # Even a narrow matrix gets a cut, since having cuts is what marks it as fit for tiles.
+    most = len(indices) // (_ENTRIES_PER_START * rows)
+    # Even a narrow matrix gets a second piece, since tile starts say that it is fit for tiles.
     below = 1 << (max(columns - 1, 1).bit_length() - 1)
     widths = (below,) if columns <= _PIECE_WIDTHS[0] else _PIECE_WIDTHS
     width = next((width for width in widths if 0 < (columns - 1) // width <= most), None)
     if width is None:
         return None
-    cuts = _first_at_least(indices, indptr, np.arange(width, columns, width, dtype=np.uint32))
-    if is_concrete(cuts):
+    starts = _first_at_least(indices, indptr, np.arange(width, columns, width, dtype=np.uint32))
+    if is_concrete(starts):
         offsets = np.asarray(indptr)
-        if np.diff(np.vstack([offsets[:-1], cuts, offsets[1:]]), axis=0).max() > _LONGEST_RUN:
+        if np.diff(np.vstack([offsets[:-1], starts, offsets[1:]]), axis=0).max() > _LONGEST_RUN:
             return None
-    return cuts
+    return starts
 
 
 @jax.jit

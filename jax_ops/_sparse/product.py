@@ -1,8 +1,8 @@
-"""The primitive behind every sparse product: `sums + spikes @ W`, or `sums + spikes @ W.T`.
+"""The two primitives behind every sparse product, each of which is in the other's transpose.
 
-Its operands are `data, spikes`, optionally `sums`, and then the leaves of the structure. Spikes
-have any leading axes. They are bool, bits in uint32, or of the result's dtype, which is the type
-summed in. Data is `(nnz,)` or `()`.
+The product is `sums + spikes @ W`, or `sums + spikes @ W.T`. Its operands are `data, spikes`,
+optionally `sums`, and then the leaves of the structure. Spikes have any leading axes. They are
+bool, bits in uint32, or of the type that is summed in. Data is `(nnz,)` or `()`.
 """
 
 import math
@@ -12,17 +12,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad
 
-from jax_ops._bridge import call_in_place
+from jax_ops._jax import is_undefined_primal
 from jax_ops._primitive import Op
 from jax_ops._rules import Axes, mapped_first, total
 from jax_ops._sharding.batch import Batch
-from jax_ops._sparse import outer
+from jax_ops._sparse import outer as outer_kernels
+from jax_ops._sparse.dispatch import Dispatch
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.packed import kernel_spikes, unpacked
-from jax_ops._sparse.plan import ALWAYS, NEVER, Plan
-from jax_ops._sparse.structure import coordinates
+from jax_ops._sparse.structure import coordinates, if_sound
 
 
 class _Operands(NamedTuple):
@@ -77,31 +76,8 @@ def _native(
     if 0 in (vectors, entries, sources, targets):
         return sums
     kind = dtype, scatter, is_dense, spikes.dtype == dtype
-    plan = Plan(platform, vectors, sources, targets, entries, *kind, index)
-    spikes = kernel_spikes(platform, spikes, sources)
-    if plan.is_plain and spikes.dtype != np.uint32:
-        inputs = [data, structure.indices, structure.indptr, spikes]
-        return call_in_place(
-            "csr_scatter" if scatter else "csr_gather", inputs, sums, [plan.scratch]
-        )
-
-    rows = structure.indices, structure.indptr, None
-    view = index.view_indices, index.view_indptr, index.view_positions
-    by_source = (index.cuts, *rows) if scatter else (index.view_cuts, *view)
-    by_target = view if scatter else rows
-    parts = [index.short_indices, index.high_bits]
-    parts += [part if plan.busy_from > ALWAYS else None for part in by_source]
-    parts += [part if plan.busy_from < NEVER or plan.is_exact else None for part in by_target]
-    return call_in_place(
-        "csr_indexed",
-        [data, spikes, *parts],
-        sums,
-        [plan.scratch, *plan.exact_scratch],
-        sources=sources,
-        busy_from=plan.busy_from,
-        is_batched=plan.is_batched,
-        tiles_from=plan.tiles_from,
-    )
+    dispatch = Dispatch(platform, vectors, sources, targets, entries, *kind, index)
+    return dispatch.call(data, structure, kernel_spikes(platform, spikes, sources), sums)
 
 
 def reference(
@@ -115,7 +91,8 @@ def reference(
     spikes = unpacked(spikes, structure.shape[not scatter])
     arriving = spikes.astype(dtype).at[..., sources].get(mode="fill", fill_value=0)
     terms = jnp.where(arriving != 0, arriving * data.astype(dtype), 0)
-    return sums.at[..., targets].add(terms, mode="drop")
+    sums = sums.at[..., targets].add(terms, mode="drop")
+    return if_sound(structure.indptr, len(structure.indices), sums)
 
 
 def _reference(*operands: jax.Array, tree: Any, is_dense: bool, **params: Any) -> Any:
@@ -144,11 +121,11 @@ def _transpose(
 ) -> list[jax.Array | None]:
     data, spikes, sums, structure = _named(operands, tree)
     d_data = d_spikes = None
-    if ad.is_undefined_primal(spikes):
+    if is_undefined_primal(spikes):
         d_spikes = product(
             data, structure, cotangent, scatter=not scatter, dtype=dtype, is_dense=True
         )
-    elif ad.is_undefined_primal(data):
+    elif is_undefined_primal(data):
         if data.aval.ndim == 0:
             one = jnp.ones((), dtype)
             arrived = product(
@@ -157,9 +134,9 @@ def _transpose(
             d_data = jnp.sum(arrived * cotangent)
         else:
             sides = (spikes, cotangent) if scatter else (cotangent, spikes)
-            d_data = outer.outer(structure, *sides, events_are_rows=scatter, dtype=dtype)
+            d_data = outer(structure, *sides, events_are_rows=scatter, dtype=dtype)
         d_data = d_data.astype(data.aval.dtype)
-    d_sums = [] if sums is None else [cotangent if ad.is_undefined_primal(sums) else None]
+    d_sums = [] if sums is None else [cotangent if is_undefined_primal(sums) else None]
     return [d_data, d_spikes, *d_sums, *[None] * tree.num_leaves]
 
 
@@ -190,4 +167,80 @@ _product = Op(
     transpose=_transpose,
     batch=_batch,
     split=_split,
+)
+
+
+def outer(
+    structure: Structure,
+    left: jax.Array,
+    right: jax.Array,
+    *,
+    events_are_rows: bool,
+    dtype: np.dtype,
+) -> jax.Array:
+    """`left.T @ right`, sampled at the entries.
+
+    The sides are `[..., rows]` and `[..., columns]`, of the types that spikes may have. Leading
+    axes are summed over. `events_are_rows` says that `left`, and not `right`, is mostly zero.
+    """
+    leaves, tree = jax.tree.flatten(structure)
+    return _outer(left, right, *leaves, tree=tree, events_are_rows=events_are_rows, dtype=dtype)
+
+
+def _outer_abstract(
+    left: Any, right: Any, *leaves: Any, tree: Any, dtype: np.dtype, **_: Any
+) -> Any:
+    return tree.unflatten(leaves).indices.update(dtype=dtype, weak_type=False)
+
+
+def _outer_reference(
+    left: jax.Array, right: jax.Array, *leaves: jax.Array, tree: Any, dtype: np.dtype, **_: Any
+) -> jax.Array:
+    return outer_kernels.reference(tree.unflatten(leaves), left, right, dtype)
+
+
+def _outer_jvp(
+    operands: Sequence[jax.Array], tangents: Sequence[Any], _: jax.Array, tree: Any, **params: Any
+) -> jax.Array | None:
+    (left, right, *leaves), (d_left, d_right) = operands, tangents[:2]
+    sides = [(d_left, right), (left, d_right)]
+    return total(
+        outer(tree.unflatten(leaves), a, b, **params)
+        for a, b in sides
+        if a is not None and b is not None
+    )
+
+
+# With C the matrix whose weights are the cotangent, <C, left.T @ right> = <left @ C, right>. So
+# `right` gets `left @ C`, and likewise `left` gets `right @ C.T`.
+def _outer_transpose(
+    cotangent: jax.Array,
+    left: Any,
+    right: Any,
+    *leaves: jax.Array,
+    tree: Any,
+    events_are_rows: bool,
+    dtype: np.dtype,
+) -> list[jax.Array | None]:
+    for_right = is_undefined_primal(right)
+    result = product(
+        cotangent,
+        tree.unflatten(leaves),
+        left if for_right else right,
+        scatter=for_right,
+        dtype=dtype,
+        is_dense=for_right != events_are_rows,
+    )
+    sides = [None, result] if for_right else [result, None]
+    return [*sides, *[None] * len(leaves)]
+
+
+_outer = Op(
+    "csr_outer",
+    abstract=_outer_abstract,
+    native=outer_kernels.native,
+    reference=_outer_reference,
+    jvp=_outer_jvp,
+    transpose=_outer_transpose,
+    split=lambda left, *_, **params: Batch.of(left.ndim - 1, [0, 0], [None]),
 )

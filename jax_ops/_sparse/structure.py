@@ -14,13 +14,21 @@ from jax_ops._arrays import (
     as_integers,
     check_range,
     concrete,
+    is_concrete,
     is_float,
     is_traced,
+    nan_unless,
     to_jax,
 )
+from jax_ops._require import require
 
 Shape = tuple[int, int]
 Arrays = tuple[jax.Array, jax.Array, jax.Array]
+
+UNSOUND = (
+    "indptr must not fall, and must stay from 0 to the number of entries. To change a matrix's "
+    "weights alone, use with_data"
+)
 
 
 def as_shape(shape: Any) -> Shape:
@@ -83,7 +91,10 @@ def weights_to_jax(data: AnyArray) -> jax.Array:
 
 
 def checked(data: Any, indices: Any, indptr: Any, shape: Shape) -> Arrays:
-    """The arrays of a row-compressed matrix, in the kernels' types. Checks concrete values."""
+    """The arrays of a row-compressed matrix, in the kernels' types. Checks concrete values.
+
+    A traced `indptr` that falls or leaves the entries is made unsound, which kernels see at once.
+    """
     indices, indptr = _as_list("indices", indices), _as_list("indptr", indptr)
     entries = indices.shape[0]
     offsets = np.int64 if indptr.dtype.itemsize == 8 else np.int32
@@ -91,7 +102,30 @@ def checked(data: Any, indices: Any, indptr: Any, shape: Shape) -> Arrays:
     data = as_weights(data, entries)
     check_indptr(indptr, shape[0], entries)
     indices = as_indices("indices", indices, shape[1])
-    return weights_to_jax(data), to_jax("indices", indices), to_jax("indptr", indptr, offsets)
+    data, converted = weights_to_jax(data), to_jax("indptr", indptr, offsets)
+    if is_traced(indptr):
+        is_valid = is_sound(converted, entries) & jnp.all(converted[:-1] <= converted[1:])
+        converted = jnp.where(is_valid, converted, -1)
+        if not is_float(data):
+            converted = require(is_valid, UNSOUND, converted)
+    return data, to_jax("indices", indices), converted
+
+
+def is_sound(indptr: AnyArray, entries: int) -> Any:
+    """Whether its ends are in order, and within the entries. Those that it leaves out are padding.
+
+    Results of a matrix that is not sound are NaN, or an error.
+    """
+    first, last = indptr[0], indptr[-1]
+    return (first >= 0) & (first <= last) & (last <= min(entries, np.iinfo(indptr.dtype).max))
+
+
+def if_sound(indptr: jax.Array, entries: int, result: jax.Array) -> jax.Array:
+    """For results that plain JAX computes."""
+    if is_concrete(indptr):
+        return require(is_sound(np.asarray(indptr), entries), UNSOUND, result)
+    holds = is_sound(indptr, entries)
+    return nan_unless(holds, result) if is_float(result) else require(holds, UNSOUND, result)
 
 
 def check_indptr(indptr: AnyArray, rows: int, entries: int) -> None:

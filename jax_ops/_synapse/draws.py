@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry_2x32
 
+from jax_ops._jax import threefry_2x32
 from jax_ops._sparse.structure import Shape
 
 

@@ -20,11 +20,11 @@ from jax_ops._bridge import call_in_place
 from jax_ops._primitive import Op
 from jax_ops._rules import total
 from jax_ops._sharding.batch import Batch
+from jax_ops._sparse.dispatch import spare_sums
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._sparse.multiply import Matrix
 from jax_ops._sparse.packed import kernel_spikes, unpacked
-from jax_ops._sparse.plan import spare_sums
 from jax_ops._sparse.product import product
 from jax_ops._sparse.structure import Shape, coordinates
 
@@ -35,8 +35,8 @@ MAX_RANK = 2**16
 class LowRank(Matrix):
     """A matrix with the entries of `graph`, where entry `(i, j)` has the weight `U[i] @ V[j]`.
 
-    It works with `@` and `accumulate`, and is a pytree of `graph`, `U` and `V`. The graph's own
-    weights are dropped.
+    It works with `@` and `accumulate`, and is a pytree of `graph`, `U` and `V`. The graph gives
+    only the structure.
 
     Args:
         U: `[rows, rank]`.
@@ -60,7 +60,7 @@ class LowRank(Matrix):
         self._U, self._V = _checked(U, V, graph.shape)
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], None]:
-        return [(jax.tree_util.GetAttrKey(k), v) for k, v in self.__getstate__().items()], None
+        return [(jax.tree_util.GetAttrKey(k), v) for k, v in self._saved().items()], None
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Sequence[Any]) -> Self:
@@ -68,10 +68,10 @@ class LowRank(Matrix):
         matrix._graph, matrix._U, matrix._V = children
         return matrix
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _saved(self) -> dict[str, Any]:
         return {"graph": self._graph, "U": self._U, "V": self._V}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def _load(self, state: dict[str, Any]) -> None:
         self._graph, self._U, self._V = state["graph"], state["U"], state["V"]
 
     @property
@@ -114,8 +114,8 @@ class LowRank(Matrix):
     def todense(self) -> jax.Array:
         return self.tocsr().todense()
 
-    def _projection(self, on_right: bool) -> "_Factored":
-        stored, (U, V) = self._graph._projection(on_right), _checked(self._U, self._V, self.shape)
+    def _operator(self, on_right: bool) -> "_Factored":
+        stored, (U, V) = self._graph._operator(on_right), _checked(self._U, self._V, self.shape)
         return _Factored(*((V, U) if on_right else (U, V)), stored.structure, stored.scatter)
 
     def __repr__(self) -> str:

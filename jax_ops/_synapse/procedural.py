@@ -8,7 +8,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jax_ops._arrays import (
@@ -18,18 +17,20 @@ from jax_ops._arrays import (
     as_interval,
     as_key,
     as_size,
+    is_traced,
     sum_dtype,
     to_jax,
 )
 from jax_ops._bridge import call_in_place
+from jax_ops._jax import is_undefined_primal
 from jax_ops._primitive import Op
 from jax_ops._sharding.batch import Batch
 from jax_ops._sparse import product
+from jax_ops._sparse.dispatch import spare_sums
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.matrix import CSR
 from jax_ops._sparse.multiply import Matrix
 from jax_ops._sparse.packed import kernel_spikes
-from jax_ops._sparse.plan import spare_sums
 from jax_ops._sparse.structure import Shape, as_shape, offset_dtype
 from jax_ops._synapse import draws
 
@@ -69,7 +70,8 @@ class Procedural(Matrix):
         self._outdegree = as_size("outdegree", outdegree, 0, MAX_AXIS if shape[1] else 0)
         self._seed, self._weights = jax.random.bits(as_key(key), (2,), np.uint32), _checked(weights)
         if self._weights.ndim:
-            as_interval("weights", weights, self.dtype)
+            ends = as_interval("weights", weights, self.dtype)
+            self._weights = ends if is_traced(self._weights) else self._weights
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
         key = jax.tree_util.GetAttrKey
@@ -83,10 +85,10 @@ class Procedural(Matrix):
         matrix._weights, matrix._seed = leaves
         return matrix
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _saved(self) -> dict[str, Any]:
         return {name.removeprefix("_"): value for name, value in vars(self).items()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def _load(self, state: dict[str, Any]) -> None:
         vars(self).update({f"_{name}": value for name, value in state.items()})
 
     @property
@@ -114,7 +116,7 @@ class Procedural(Matrix):
 
     def tocsr(self) -> CSR:
         """The same matrix, stored."""
-        drawn = self._projection(on_right=self._is_transposed)
+        drawn = self._operator(on_right=self._is_transposed)
         weights = drawn.weights.astype(sum_dtype(drawn.dtype))
         data, structure = _stored(weights, drawn.seed, self._drawn_shape, self._outdegree)
         arrays = data.astype(drawn.dtype), structure.indices, structure.indptr
@@ -124,7 +126,7 @@ class Procedural(Matrix):
     def todense(self) -> jax.Array:
         return self.tocsr().todense()
 
-    def _projection(self, on_right: bool) -> "_Drawn":
+    def _operator(self, on_right: bool) -> "_Drawn":
         seed = as_array("seed", self._seed)
         if (seed.dtype, seed.shape) != (np.uint32, (2,)):
             raise ValueError(f"the seed must stay uint32 of shape (2,), got {jax.typeof(seed)}")
@@ -228,16 +230,16 @@ def _transpose(
     cotangent: jax.Array, spikes: Any, sums: Any, weights: Any, seed: jax.Array, **params: Any
 ) -> list[jax.Array | None]:
     d_spikes = d_weights = None
-    if ad.is_undefined_primal(spikes):
+    if is_undefined_primal(spikes):
         params["scatter"] = not params["scatter"]
         zeros = jnp.zeros(spikes.aval.shape, cotangent.dtype)
         d_spikes = _product(cotangent, zeros, weights, seed, **params)
-    elif ad.is_undefined_primal(weights):
+    elif is_undefined_primal(weights):
         shape, zeros = weights.aval.shape, jnp.zeros_like(cotangent)
         units = jnp.eye(weights.aval.size, dtype=cotangent.dtype).reshape(-1, *shape)
         slopes = [jnp.sum(cotangent * _product(spikes, zeros, u, seed, **params)) for u in units]
         d_weights = jnp.stack(slopes).reshape(shape)
-    return [d_spikes, cotangent if ad.is_undefined_primal(sums) else None, d_weights, None]
+    return [d_spikes, cotangent if is_undefined_primal(sums) else None, d_weights, None]
 
 
 _product = Op(

@@ -9,10 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jax_ops._arrays import MAX_AXIS, as_array, is_float, is_integer, to_jax
 from jax_ops._bridge import call_updating, unfused
+from jax_ops._jax import instantiate_zeros
 from jax_ops._primitive import Op
 from jax_ops._rules import Axes, aval_like, stacked
 from jax_ops._sharding.batch import Batch
@@ -78,9 +80,13 @@ def _abstract(ring: Any, _: Any) -> list[Any]:
     return [ring, aval_like(ring, (*ring.shape[:-2], ring.shape[-1]), ring.dtype)]
 
 
-def _reference(ring: jax.Array, step: jax.Array) -> list[jax.Array]:
+def _is_now(ring: jax.Array, step: jax.Array) -> jax.Array:
     now = slot_of(step, ring)
-    is_now = jnp.arange(ring.shape[-2], dtype=now.dtype)[:, None] == now
+    return jnp.arange(ring.shape[-2], dtype=now.dtype)[:, None] == now
+
+
+def _reference(ring: jax.Array, step: jax.Array) -> list[jax.Array]:
+    is_now = _is_now(ring, step)
     return [jnp.where(is_now, 0, ring), jnp.where(is_now, ring, 0).sum(-2, ring.dtype)]
 
 
@@ -94,7 +100,15 @@ def _native(platform: str, ring: jax.Array, step: jax.Array) -> list[jax.Array]:
 
 
 def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], _: Any) -> list[Any]:
-    return [None, None] if tangents[0] is None else _reference(tangents[0], operands[1])
+    return [None, None] if tangents[0] is None else _take(tangents[0], operands[1])
+
+
+def _transpose(cotangents: Sequence[Any], ring: Any, step: jax.Array) -> list[Any]:
+    d_ring, d_arrived = map(instantiate_zeros, cotangents)
+    if step.ndim:
+        return [jnp.where(_is_now(d_ring, step), d_arrived[..., None, :], d_ring), None]
+    slot = step % d_ring.shape[-2]
+    return [lax.dynamic_update_index_in_dim(d_ring, d_arrived, slot, d_ring.ndim - 2), None]
 
 
 def _batch(operands: Sequence[jax.Array], axes: Axes) -> tuple[list[jax.Array], int]:
@@ -108,6 +122,7 @@ _take = Op(
     native=_native,
     reference=_reference,
     jvp=_jvp,
+    transpose=_transpose,
     batch=_batch,
     split=lambda ring, step: Batch.of(ring.ndim - 2, [0, 0 if step.ndim else None], [0, 0]),
     multiple_results=True,

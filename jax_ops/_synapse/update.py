@@ -5,21 +5,24 @@ are one vector of bools or bits, along the rows if `by_row`, and values lie alon
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import as_array, as_interval, is_float, sum_dtype, to_jax
+from jax_ops._arrays import as_array, as_interval, is_float, is_traced, sum_dtype, to_jax
 from jax_ops._bridge import call_in_place, unfused
+from jax_ops._jax import SymbolicZero
 from jax_ops._ordering import after_readers
 from jax_ops._primitive import Op
+from jax_ops._rules import total
 from jax_ops._sharding.explicit import broadcast_beside
 from jax_ops._sparse.matrix import CSC, CSR
-from jax_ops._sparse.multiply import Spikes
-from jax_ops._sparse.outer import outer
+from jax_ops._sparse.multiply import CheckedSpikes
 from jax_ops._sparse.packed import PackedSpikes, kernel_spikes, unpacked
+from jax_ops._sparse.product import outer
 
 Compressed = TypeVar("Compressed", CSR, CSC)
 Bounds = tuple[ArrayLike | None, ArrayLike | None] | None
@@ -34,7 +37,8 @@ def update_on_pre(
     """`W` with `post_values[j]` added to each entry `(i, j)` whose row `i` spiked.
 
     In a `scan`, or where `W` is donated, the weights change in their own buffer. Any spike that is
-    not zero counts once. The changes of a batch are summed, and then clipped.
+    not zero counts once. The changes of a batch are summed, and then clipped. The derivative in
+    float spikes is straight-through.
 
     Args:
         bounds: `(low, high)`, which clip the entries that were added to, and no others. Either may
@@ -67,11 +71,11 @@ def update_on_post(
 def _updated(W: Compressed, spikes: Any, values: Any, bounds: Any, on_post: bool) -> Compressed:
     if not isinstance(W, CSR | CSC):
         raise TypeError(f"W must be a jax_ops.CSR or CSC, got {type(W).__name__}")
-    stored = W._projection(on_right=on_post)
+    stored = W._operator(on_right=on_post)
     if not is_float(stored.data):
         raise TypeError(f"W must have float weights, got dtype {stored.dtype}")
     names = ("post_spikes", "pre_values") if on_post else ("pre_spikes", "post_values")
-    spikes, values = Spikes.checked(names[0], spikes, stored.shape[0]), as_array(names[1], values)
+    spikes, values = CheckedSpikes.of(names[0], spikes, stored.shape[0]), as_array(names[1], values)
     if values.shape not in (shapes := ((), stored.shape[1:], (*spikes.batch, stored.shape[1]))):
         raise ValueError(f"{names[1]} must have shape {shapes[2]}, got {values.shape}")
     real = sum_dtype(stored.dtype)
@@ -80,16 +84,32 @@ def _updated(W: Compressed, spikes: Any, values: Any, bounds: Any, on_post: bool
     leaves, tree = jax.tree.flatten(stored.structure)
     # A `jit` around the primitive would hide earlier products from `after_readers`.
     run = _update_batch if spikes.batch else _update
-    data = run(
-        jnp.broadcast_to(stored.data, W.nnz),
-        broadcast_beside(to_jax(names[1], values, real), shapes[2], fired, len(spikes.batch)),
-        as_interval("bounds", (None, None) if bounds is None else bounds, real, may_be_open=True),
-        fired,
-        *leaves,
-        tree=tree,
-        by_row=stored.scatter,
-    )
+    values = broadcast_beside(to_jax(names[1], values, real), shapes[2], fired, len(spikes.batch))
+    ends = as_interval("bounds", (None, None) if bounds is None else bounds, real, may_be_open=True)
+    before, params = jnp.broadcast_to(stored.data, W.nnz), {"tree": tree, "by_row": stored.scatter}
+    data = run(before, values, ends, fired, *leaves, **params)
+    if is_traced(spikes.values) and is_float(spikes.values):
+        data = _through_spikes(tree, stored.scatter, data, spikes.values, values, ends, *leaves)
     return W.with_data(data)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _through_spikes(tree: Any, by_row: bool, updated: jax.Array, *_: jax.Array) -> jax.Array:
+    """The updated weights, differentiated as if each spike scaled the change that it makes."""
+    return updated
+
+
+@partial(_through_spikes.defjvp, symbolic_zeros=True)
+def _through_spikes_jvp(tree: Any, by_row: bool, primals: Any, tangents: Any) -> Any:
+    (updated, _, values, bounds, *leaves), (d_updated, d_spikes) = primals, tangents[:2]
+    terms = [None if isinstance(d_updated, SymbolicZero) else d_updated]
+    if not isinstance(d_spikes, SymbolicZero):
+        sides = (d_spikes.astype(values.dtype), values)[:: 1 if by_row else -1]
+        change = outer(tree.unflatten(leaves), *sides, events_are_rows=by_row, dtype=values.dtype)
+        low, high = bounds.astype(updated.dtype)
+        terms.append(jnp.where((low < updated) & (updated < high), change.astype(updated.dtype), 0))
+    tangent = total(terms)
+    return _through_spikes(tree, by_row, *primals), d_updated if tangent is None else tangent
 
 
 def _native(
@@ -99,7 +119,7 @@ def _native(
     bounds: jax.Array,
     spikes: jax.Array,
     *leaves: jax.Array,
-    marks: Sequence[jax.Array] = (),
+    tokens: Sequence[jax.Array] = (),
     tree: Any,
     by_row: bool,
 ) -> jax.Array:
@@ -112,7 +132,7 @@ def _native(
         matrix, by_row = (index.view_indices, index.view_indptr, index.view_positions), True
     inputs = [kernel_spikes(platform, spikes, sources), *unfused(platform, values), bounds, *matrix]
     return call_in_place(
-        "csr_update", [*marks, *inputs], data, marks=len(marks), sources=sources, by_row=by_row
+        "csr_update", [*tokens, *inputs], data, tokens=len(tokens), sources=sources, by_row=by_row
     )
 
 

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._arrays import real_dtype
+from jax_ops._native import layout
 from jax_ops._sharding.explicit import explicit_sharding
 
-# The samples that a filter reads on each side. `TAPS` in src/ops/templates/mod.rs follows from it.
-REACH = 4
+# The samples that a filter reads on each side.
+REACH = layout("moments", "TAPS") // 2
 
 
 def peak_shifts(traces: jax.Array, times: jax.Array, channels: jax.Array) -> jax.Array:

@@ -17,7 +17,10 @@ from jax_ops._arrays import (
     as_integers,
     as_size,
     check_range,
+    is_concrete,
     is_float,
+    is_within,
+    nan_unless,
     real_dtype,
     to_jax,
 )
@@ -35,7 +38,8 @@ def segment_moments(snippets: ArrayLike, segment_ids: ArrayLike, num_segments: i
 
     Args:
         snippets: `[..., n, *shape]`, floats or integers.
-        segment_ids: `[..., n]`, in any order. Those outside `[0, num_segments)` are ignored.
+        segment_ids: `[..., n]`, in any order. As in `jax.ops.segment_sum`, an id outside
+            `[0, num_segments)` is padding.
 
     >>> moments = segment_moments([[1, 10], [5, 5], [3, 20]], [0, 1, 0], 3)
     >>> moments.count.tolist(), moments.mean[0].tolist(), moments.std()[0].tolist()
@@ -43,6 +47,7 @@ def segment_moments(snippets: ArrayLike, segment_ids: ArrayLike, num_segments: i
     """
     snippets, ids = as_array("snippets", snippets), _as_list("segment_ids", segment_ids)
     segments = as_size("num_segments", num_segments, 0, MAX_AXIS)
+    _check_not_a_column("segment_ids", ids)
     if snippets.shape[: ids.ndim] != ids.shape:
         raise ValueError(
             f"snippets must have a shape that starts with segment_ids' {ids.shape}, "
@@ -66,7 +71,7 @@ def spike_templates(
     """The moments of `traces[t - before : t + after]` over each unit's spikes, copying none.
 
     The templates are the result's `mean`, `[..., num_units, before + after, channels]`. A spike is
-    dropped if its window leaves the traces, or its unit is out of range.
+    padding if its unit is out of range, or its window not whole; `count` has the others.
 
     Args:
         traces: `[..., samples, channels]`, floats or integers.
@@ -91,6 +96,9 @@ def spike_templates(
             f"traces must have shape (..., samples, channels), with at most {MAX_AXIS} of each, "
             f"got {traces.shape}"
         )
+    if traces.ndim == 2:
+        _check_not_a_column("times", times)
+        _check_not_a_column("units", units)
     if times.shape != units.shape:
         raise ValueError(f"units must have the shape of times, {times.shape}, got {units.shape}")
     try:
@@ -127,7 +135,8 @@ def _as_samples(name: str, array: AnyArray) -> jax.Array:
     real = jnp.finfo(jax.dtypes.canonicalize_dtype(float))
     most = 2 ** (real.nmant + 1)
     check_range(name, array, -most, most, f"integers beyond {most} are not exact in {real.dtype}")
-    return to_jax(name, array, float)
+    samples = to_jax(name, array, float)
+    return samples if is_concrete(array) else nan_unless(is_within(array, -most, most), samples)
 
 
 def _as_list(name: str, value: Any) -> AnyArray:
@@ -135,6 +144,14 @@ def _as_list(name: str, value: Any) -> AnyArray:
     if array.ndim == 0 or array.shape[-1] > MAX_AXIS:
         raise ValueError(f"{name} must have shape (..., n) with n <= {MAX_AXIS}, got {array.shape}")
     return array
+
+
+def _check_not_a_column(name: str, array: AnyArray) -> None:
+    if array.ndim == 2 and array.shape[1] == 1 < len(array):
+        raise ValueError(
+            f"{name} has shape {array.shape}, which would be {len(array)} batches of one. For one "
+            f"batch, as in a column that Kilosort saved, pass {name}.ravel(); for many, use vmap"
+        )
 
 
 def _within(array: AnyArray, low: int, high: int) -> jax.Array:

@@ -8,12 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ops._arrays import MAX_AXIS, as_array, as_size, is_float, is_integer, sum_dtype, to_jax
+from jax_ops._arrays import (
+    MAX_AXIS,
+    as_array,
+    as_size,
+    is_float,
+    is_integer,
+    nan_unless,
+    sum_dtype,
+    to_jax,
+)
+from jax_ops._pickling import Pickled
+from jax_ops._require import narrowed
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Moments:
+class Moments(Pickled):
     """Statistics of segments, as a pytree. An empty segment has zeros.
 
     Attributes:
@@ -34,7 +45,7 @@ class Moments:
         own, ddof = _checked("moments", self), as_size("ddof", ddof, 0, MAX_AXIS)
         count = per_value(own.count, own.mean)
         variance = own.m2 / jnp.maximum(count - ddof, 1).astype(own.m2.dtype)
-        return jnp.where((count > ddof) | (count == 0), variance, np.nan)
+        return nan_unless((count > ddof) | (count == 0), variance)
 
     def std(self, ddof: int = 0) -> jax.Array:
         """The root of `var`. Where that is 0, so is the derivative."""
@@ -65,7 +76,7 @@ def _checked(name: str, moments: Any) -> Moments:
         return to_jax(field, array, sum_dtype(mean.dtype) if is_float(mean) else float)
 
     remainder = None if moments.remainder is None else values("remainder")
-    count = to_jax(f"{name}.count", count, np.int64 if count.dtype.itemsize == 8 else np.int32)
+    count = narrowed(f"{name}.count", count, np.int64 if count.dtype.itemsize == 8 else np.int32)
     return Moments(count, values("mean"), values("m2"), remainder)
 
 
@@ -95,10 +106,10 @@ def _merged(a: Moments, b: Moments) -> Moments:
     # The larger set's mean moves toward the other, so an empty set changes nothing.
     is_a = a.count >= b.count
     fewer, more = jnp.minimum(a.count, b.count), jnp.maximum(a.count, b.count)
-    share = jnp.where(count < 0, np.nan, fewer.astype(real) / jnp.maximum(count, 1).astype(real))
+    share = nan_unless(count >= 0, fewer.astype(real) / jnp.maximum(count, 1).astype(real))
     is_a, share, more = (per_value(x, a.mean) for x in (is_a, share, more.astype(real)))
 
-    distance = (2 * is_a - 1) * ((b.mean - a.mean) + (b_low - a_low))
+    distance = (2 * is_a.astype(real) - 1) * ((b.mean - a.mean) + (b_low - a_low))
     base, step = jnp.where(is_a, a.mean, b.mean), distance * share
     shift = step + jnp.where(is_a, a_low, b_low)
     mean = base + shift

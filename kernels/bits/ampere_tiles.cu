@@ -3,7 +3,7 @@
 #include "bits/tile.cuh"
 #include "tensor/ampere.cuh"
 
-constexpr int kThreads = 256;  // also in src/ops/bits/launch.rs
+using namespace layout::bit_matmul;
 
 // Each of two stages holds a square tile's rows of `a`, and then those of `b`.
 constexpr int kStartOfB = kTileRows * kRowBytes, kStageBytes = 2 * kStartOfB;

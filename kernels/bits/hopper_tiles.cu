@@ -5,7 +5,7 @@
 
 constexpr int kGroups = kTileRows / 64;
 
-// `HopperParameters` in src/ops/bits/launch.rs. A map covers all batches.
+// A map covers all batches.
 struct Hopper {
   TileMap a, b;
   BitMatmul matmul;

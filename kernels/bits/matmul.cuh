@@ -1,4 +1,4 @@
-// What the kernels of the one-bit product share. The structs mirror src/ops/bits/launch.rs.
+// What the kernels of the one-bit product share.
 #pragma once
 
 #include "lanes.cuh"

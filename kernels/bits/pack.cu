@@ -1,9 +1,7 @@
 // words = x > 0, as bits. A lane takes 16 bytes of `x`, and neighbours join their bits into a word.
 #include "pack.cuh"
 
-// These two are also in src/ops/bits/pack.rs.
-constexpr int kThreads = 256;
-constexpr int kDepth = 4;
+using namespace layout::pack_bits;
 
 // `T` is the unsigned type of the elements' size.
 template <class T>

@@ -3,9 +3,8 @@
 #include "bits/matmul.cuh"
 #include "pack.cuh"
 
-// These two are also in src/ops/bits/launch.rs.
-constexpr int kThreads = 256;
-constexpr int kColumns = 4;
+using namespace layout::bit_matmul;
+using namespace layout::popcount;
 
 // One instruction: x ^ y where `is_xor` is set, and x & y elsewhere.
 __device__ inline u32 xor_or_and(u32 x, u32 y, u32 is_xor) {

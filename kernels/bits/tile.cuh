@@ -5,7 +5,7 @@
 #include "overlap.cuh"
 #include "tensor/shared.cuh"
 
-constexpr int kTileRows = 128;  // also in src/ops/bits/launch.rs
+using namespace layout::bit_tiles;
 
 // Tiles go down a band of rows before they go across, so that the cache serves what neighbours
 // share.

@@ -1,9 +1,7 @@
 // Bits to bools. A thread writes 16 bools at a time, which may come from several rows.
 #include "pack.cuh"
 
-// These two are also in src/ops/bits/unpack.rs.
-constexpr int kThreads = 256;
-constexpr int kDepth = 4;
+using namespace layout::pack_bits;
 
 struct UnpackBits {
   const u32* words;  // [rows, row_words]

@@ -2,7 +2,7 @@
 // instruction serves the four counts of a word.
 #include "encode/train.cuh"
 
-constexpr int kUnit = 8;  // also in src/ops/encode/decode.rs
+constexpr int kUnit = kDecodedUnit;
 constexpr int kStepsAtOnce = 8;
 
 __global__ void __launch_bounds__(kThreads) decode(const Decode<i8> p) {
@@ -13,6 +13,8 @@ __global__ void __launch_bounds__(kThreads) decode(const Decode<i8> p) {
   const i8* address = p.spikes + unit.first;
 
   Pack<i32, kUnit> counts{};
+  const u32 signs = train.is_signed ? kEachByte : 0;
+  u32 stray = 0;
 #pragma unroll 1
   for (u32 first = 0; first < train.steps; first += kStepsAtOnce) {
     const int length = min(train.steps - first, kStepsAtOnce);
@@ -28,7 +30,10 @@ __global__ void __launch_bounds__(kThreads) decode(const Decode<i8> p) {
     for (int w = 0; w < kUnit / 4; ++w) {
 #pragma unroll
       for (int i = 0; i < kStepsAtOnce; ++i) {
-        if (i < length) all.words[w] = all.words[w] * base + (steps[i].words[w] & kEachByte);
+        if (i >= length) continue;
+        const u32 word = steps[i].words[w];
+        all.words[w] = all.words[w] * base + (word & kEachByte);
+        stray |= word & ~kEachByte ^ (word >> 7 & word & signs) * 0xfe;
       }
       if (train.is_signed) {
 #pragma unroll
@@ -48,5 +53,6 @@ __global__ void __launch_bounds__(kThreads) decode(const Decode<i8> p) {
       counts.words[k] = first == 0 ? added : saturated(i64(counts.get(k)) * scale + added);
     }
   }
+  if (stray && p.refused) *p.refused = 1;
   counts.write(p.counts + unit.first, unit.left);
 }

@@ -2,7 +2,7 @@
 // instruction serves the four counts of a word.
 #include "encode/train.cuh"
 
-constexpr int kUnit = 16;  // also in src/ops/encode/encode.rs
+constexpr int kUnit = kEncodedUnit;
 
 template <class Count>
 __global__ void __launch_bounds__(kThreads) encode(const Encode<Count, i8> p) {
@@ -13,8 +13,7 @@ __global__ void __launch_bounds__(kThreads) encode(const Encode<Count, i8> p) {
 
   i32 values[kUnit];
   u32 negative[kUnit / 4] = {};
-#pragma unroll
-  for (int k = 0; k < kUnit; ++k) values[k] = min(max(i32(counts.get(k)), p.low), p.high);
+  p.clip(counts, values);
   if (train.is_signed) {
 #pragma unroll
     for (int k = 0; k < kUnit; ++k) {

@@ -9,8 +9,7 @@ __global__ void __launch_bounds__(kThreads) encode_packed(const Encode<Count, u3
   const auto counts = Pack<Count, kUnit>::read(p.counts + unit.first, unit.left);
 
   u32 values[kUnit], negative = 0;
-#pragma unroll
-  for (int k = 0; k < kUnit; ++k) values[k] = min(max(i32(counts.get(k)), p.low), p.high);
+  p.clip(counts, values);
   if (train.is_signed) {
 #pragma unroll
     for (int k = kUnit - 1; k >= 0; --k) {

@@ -42,7 +42,7 @@ struct Magnitudes {
 // One thread's values: packs of N, the first few of which it holds in registers.
 template <class Input, class Real, int N = 8>
 struct Share {
-  static constexpr int kHeldPacks = 128 / sizeof(Real) / N;  // also in src/ops/encode/threshold.rs
+  static constexpr int kHeldPacks = layout::threshold::kHeldBytes / sizeof(Real) / N;
   using Values = Pack<Input, N>;
 
   const Input* first;
@@ -73,7 +73,7 @@ struct Share {
     const Real mean = magnitudes.sum / Real(length);
     // Quantizing has an infinite k, and dividing by that would take the slow path.
     const Real typical = isinf(k) ? 0 : fmin(mean / k, Real(1e4));
-    if (isnan(mean) || isinf(magnitudes.largest)) return nanf("");
+    if (isnan(mean) || isnan(k) || isinf(magnitudes.largest)) return nanf("");
     return fmax(fmax(typical, floor), magnitudes.largest / limit);
   }
 };

@@ -1,9 +1,9 @@
-// How counts and spike trains correspond. The structs mirror src/ops/encode/train.rs.
+// How counts and spike trains correspond.
 #pragma once
 
 #include "pack.cuh"
 
-constexpr int kThreads = 256;
+using namespace layout::trains;
 constexpr u32 kEachByte = 0x01010101;
 
 struct Train {
@@ -26,6 +26,18 @@ struct Encode {
   Stored* spikes;
   i32 low;
   i32 high;
+  u32* refused;  // set if a count is out of range; null if such counts saturate
+
+  template <int N, class Value>
+  __device__ void clip(const Pack<Count, N>& given, Value (&values)[N]) const {
+    u32 changed = 0;
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      values[k] = min(max(i32(given.get(k)), low), high);
+      changed |= values[k] ^ i32(given.get(k));
+    }
+    if (changed && refused) *refused = 1;
+  }
 };
 
 template <class Stored>
@@ -33,6 +45,7 @@ struct Decode {
   Train train;
   const Stored* spikes;
   i32* counts;
+  u32* refused;  // set if a spike is none of the coding's; null if that is known
 };
 
 // The `Size` counts that a thread looks after. They do not cross a row, but may lie past its end.

@@ -4,10 +4,7 @@
 #include "quant/linear.cuh"
 #include "tensor/ampere.cuh"
 
-// These three are also in src/ops/quant/plans.rs.
-constexpr int kOutputs = 128;
-constexpr int kRows = 64;
-constexpr int kThreads = 128;
+using namespace layout::ampere_floats;
 
 constexpr int kFragments = kRows / 8;
 constexpr int kValueBytes = kOutputs * kRowBytes, kInputBytes = kRows * kRowBytes;

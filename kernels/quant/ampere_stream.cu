@@ -7,7 +7,7 @@
 #include "quant/linear.cuh"
 #include "tensor/ampere.cuh"
 
-constexpr int kHalves = 2;  // of 16 outputs; also in src/ops/quant/plans.rs
+constexpr int kHalves = layout::ampere_stream::kOutputs / 16;
 
 // A lane's quarter of a block of one row. Spans of 32 serve any width; others need whole chunks.
 template <int Span>
@@ -88,8 +88,8 @@ __global__ void __launch_bounds__(Fragments > 2 ? 256 : 512) ampere_stream(const
 #pragma unroll
     for (int i = 0; i < Fragments; ++i)
       low[i] = Bytes::read(p.low, row + 8 * i, p.rows, start, p.width);
-    const u32 marks = p.read_marks(tile.row, 8 * Fragments, start / kSection);
-    const bool has_high = blocks_with_high_bytes(marks) >> start % kSection / kBlock & 1;
+    const u32 flags = p.read_flags(tile.row, 8 * Fragments, start / kSection);
+    const bool has_high = blocks_with_high_bytes(flags) >> start % kSection / kBlock & 1;
 
 #pragma unroll
     for (int span = 0; span < kBlock / Span; ++span) {

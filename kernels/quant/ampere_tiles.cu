@@ -3,9 +3,7 @@
 #include "quant/linear.cuh"
 #include "tensor/ampere.cuh"
 
-// These two are also in src/ops/quant/plans.rs.
-constexpr int kSide = 128;
-constexpr int kThreads = 256;
+using namespace layout::ampere_tiles;
 
 // Each of two stages holds weights, low bytes and high bytes.
 constexpr int kTileBytes = kSide * kBlock, kStageBytes = 3 * kTileBytes;
@@ -27,9 +25,9 @@ __global__ void __launch_bounds__(kThreads, 1) ampere_tiles(const Linear<f32> p)
   const u32 output = tile.output + own_output + threadIdx.x % kWarp / 4, stages = start_of_tiles();
   wait_for_counts();
 
-  // Bit 0 is for the current block, and the marks are those of the next section.
-  u32 high_blocks = blocks_with_high_bytes(p.read_marks(tile.row, kSide, 0));
-  u32 marks = p.read_marks(tile.row, kSide, 1);
+  // Bit 0 is for the current block, and the flags are those of the next section.
+  u32 high_blocks = blocks_with_high_bytes(p.read_flags(tile.row, kSide, 0));
+  u32 flags = p.read_flags(tile.row, kSide, 1);
   fetch(p, tile, stages, 0, high_blocks & 1);
 
   f32 totals[2][8][4] = {};
@@ -44,8 +42,8 @@ __global__ void __launch_bounds__(kThreads, 1) ampere_tiles(const Linear<f32> p)
     const u32 next = start + kBlock;
     high_blocks >>= 1;
     if (next % kSection == 0) {
-      high_blocks = blocks_with_high_bytes(marks);
-      marks = p.read_marks(tile.row, kSide, next / kSection + 1);
+      high_blocks = blocks_with_high_bytes(flags);
+      flags = p.read_flags(tile.row, kSide, next / kSection + 1);
     }
     finish_copies();
     __syncthreads();

@@ -4,7 +4,6 @@
 #include "quant/linear.cuh"
 #include "tensor/hopper.cuh"
 
-// `HopperParameters` in src/ops/quant/parameters.rs.
 struct Hopper {
   TileMap values, low, high;
   Linear<f32> linear;

@@ -5,7 +5,7 @@
 #include "quant/hopper.cuh"
 #include "tensor/ampere.cuh"
 
-constexpr int kRows = 16;  // also in src/ops/quant/plans.rs
+using namespace layout::hopper_stream;
 // A slot holds low bytes, high bytes and weights.
 constexpr int kCountBytes = kRows * kBlock;
 
@@ -39,7 +39,7 @@ template <int Span>
 __device__ inline void multiply(const Linear<f32>& p, u32 group, const f32* scales,
                                 bool has_outputs, Ring ring, f32 (&totals)[kRows / 8][4]) {
   // Where counts are bytes, the second 16 rows repeat the first.
-  const i32 high_weight = p.marks ? 256 : 0;
+  const i32 high_weight = p.flags ? 256 : 0;
   i32 both[kRows / 4][4] = {};
   u32 group_end = p.group;
 #pragma unroll 1

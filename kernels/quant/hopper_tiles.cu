@@ -3,22 +3,19 @@
 // busy.
 #include "quant/hopper.cuh"
 
-// These three are also in src/ops/quant/plans.rs.
-constexpr int kGroups = 3;
-constexpr int kRows = 128;
-constexpr int kSlots = 5;
+using namespace layout::hopper_tiles;
 
-constexpr int kOutputs = 64 * kGroups;
+constexpr int kGroups = kOutputs / 64;
 // A slot holds low bytes and then weights. High bytes follow in a slot of their own.
 constexpr int kCountBytes = kRows * kBlock, kSlotBytes = kCountBytes + kOutputs * kBlock;
 using Corner = Tile<kOutputs, kRows>;
 
 __device__ inline void fetch(const Hopper& maps, const Corner tile, Ring& ring) {
   const Linear<f32>& p = maps.linear;
-  u32 marks = p.read_marks(tile.row, kRows, 0);
+  u32 flags = p.read_flags(tile.row, kRows, 0);
   for (u32 start = 0; start < p.width;) {
-    u32 high_blocks = blocks_with_high_bytes(marks);
-    marks = p.read_marks(tile.row, kRows, start / kSection + 1);
+    u32 high_blocks = blocks_with_high_bytes(flags);
+    flags = p.read_flags(tile.row, kRows, start / kSection + 1);
     const u32 end = min(start + kSection, p.width);
     if (threadIdx.x % kWarp == 0) {
 #pragma unroll 1
@@ -60,10 +57,10 @@ struct Scales {
 template <int Span>
 struct Section {
   Scales<Span> scales;
-  u32 marks;
+  u32 flags;
 
   __device__ Section(const Linear<f32>& p, const Corner tile, u32 start)
-      : scales(p, tile.output, start), marks(p.read_marks(tile.row, kRows, start / kSection)) {}
+      : scales(p, tile.output, start), flags(p.read_flags(tile.row, kRows, start / kSection)) {}
 };
 
 // Scaling must wait for a product, so all that can be is done while one is under way.
@@ -75,7 +72,7 @@ __device__ inline void multiply(const Linear<f32>& p, const Corner tile, Section
 #pragma unroll 1
   for (u32 start = 0;; start += kSection) {
     const Scales<Span> scales = next.scales;
-    const u32 high_blocks = blocks_with_high_bytes(next.marks);
+    const u32 high_blocks = blocks_with_high_bytes(next.flags);
 #pragma unroll 1
     for (u32 block = 0; block < kSection / kBlock; ++block) {
       const bool has_high = high_blocks >> block & 1;

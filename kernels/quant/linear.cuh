@@ -1,7 +1,7 @@
 // What the kernels of the INT8 layer share: result = threshold * (counts @ weights.T) + bias.
 //
 // Tensor cores take a count as two signed bytes, low + 256 * high. Few counts have a high byte, so
-// `split` marks the blocks that do, and only those are multiplied twice. It also marks the rows
+// `split` flags the blocks that do, and only those are multiplied twice. It also flags the rows
 // with a count too large for two bytes, which `redo_large_rows` computes again.
 #pragma once
 
@@ -9,16 +9,13 @@
 #include "overlap.cuh"
 #include "pack.cuh"
 
-// These two are also in src/ops/quant/, in plans.rs and linear.rs.
-constexpr int kBlock = 128;
-constexpr int kSection = 4 * kBlock;
+using namespace layout::int8;
 
-// A mark describes a section of a row: one bit for each block with a high byte, and then this.
+// A flag describes a section of a row: one bit for each block with a high byte, and then this.
 constexpr u32 kTooLarge = 1 << kSection / kBlock;
 
 enum class Format : u32 { kReal, kF16, kBf16 };
 
-// `Parameters` in src/ops/quant/parameters.rs.
 template <class Real>
 struct Linear {
   const void* input;   // [rows, width]
@@ -30,9 +27,9 @@ struct Linear {
   Real* thresholds;    // [rows], or null as k is
   i8* low;             // [rows, width]
   i8* high;            // [rows, width]
-  u8* marks;           // [sections, marked_rows], or null if there are no high bytes
+  u8* flags;           // [sections, flagged_rows], or null if there are no high bytes
   u32 rows;
-  u32 marked_rows;  // a multiple of four
+  u32 flagged_rows;  // a multiple of four
   u32 outputs;
   u32 width;
   u32 group;
@@ -54,12 +51,12 @@ struct Linear {
                    scales + i64(output) * groups + position / group);
   }
 
-  // A lane's share of the marks of up to 128 rows, for `blocks_with_high_bytes`.
-  __device__ u32 read_marks(u32 first_row, u32 count, u32 section) const {
+  // A lane's share of the flags of up to 128 rows, for `blocks_with_high_bytes`.
+  __device__ u32 read_flags(u32 first_row, u32 count, u32 section) const {
     const u32 row = first_row + threadIdx.x % kWarp * 4;
     return read_written_if(
-        marks && row < min(rows, first_row + count) && section * kSection < width,
-        reinterpret_cast<const u32*>(marks + i64(section) * marked_rows + row));
+        flags && row < min(rows, first_row + count) && section * kSection < width,
+        reinterpret_cast<const u32*>(flags + i64(section) * flagged_rows + row));
   }
 };
 
@@ -70,9 +67,9 @@ __device__ inline void wait_for_counts() {
 }
 
 // One bit for each block of the section.
-__device__ inline u32 blocks_with_high_bytes(u32 marks) {
-  marks |= marks >> 16;
-  return or_of_lanes(marks | marks >> 8);
+__device__ inline u32 blocks_with_high_bytes(u32 flags) {
+  flags |= flags >> 16;
+  return or_of_lanes(flags | flags >> 8);
 }
 
 template <int Fragments>

@@ -5,9 +5,7 @@
 #include "encode/count.cuh"
 #include "quant/linear.cuh"
 
-// These two are also in src/ops/quant/launch.rs.
-constexpr int kThreads = 256;
-constexpr int kOutputs = 32;
+using namespace layout::int8_plain;
 
 constexpr int kOwnOutputs = kOutputs * kWarp / kThreads;
 constexpr int kUnit = kSection / kWarp;
@@ -129,19 +127,19 @@ __global__ void __launch_bounds__(kThreads) plain(const Linear<Real> p) {
                         (1 << Rows) - 1);
 }
 
-// Each thread looks at one row's marks, and the block nearly always ends there. The marks are whole
+// Each thread looks at one row's flags, and the block nearly always ends there. The flags are whole
 // before the kernel ahead of this one lets it start.
 template <class Input>
 __global__ void __launch_bounds__(kThreads) redo_large_rows(const Linear<f32> p) {
   const u32 ranges = pieces(p.rows, kThreads), first_row = blockIdx.x % ranges * kThreads;
-  u32 marks = 0;
+  u32 flags = 0;
 #pragma unroll 8
   for (u32 section = 0; section < pieces(p.width, kSection); ++section) {
     const u32 row = first_row + threadIdx.x;
-    marks |= read_if(row < p.rows, p.marks + i64(section) * p.marked_rows + row);
+    flags |= read_if(row < p.rows, p.flags + i64(section) * p.flagged_rows + row);
   }
   __shared__ u32 large[kThreads / kWarp];
-  const u32 of_warp = __ballot_sync(kAllLanes, marks & kTooLarge);
+  const u32 of_warp = __ballot_sync(kAllLanes, flags & kTooLarge);
   if (threadIdx.x % kWarp == 0) large[threadIdx.x / kWarp] = of_warp;
   wait_for_earlier_kernel();
   if (!__syncthreads_or(of_warp)) return;

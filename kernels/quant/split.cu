@@ -1,4 +1,4 @@
-// Counts, or floats rounded to counts, into low bytes, high bytes and marks. A block takes a row.
+// Counts, or floats rounded to counts, into low bytes, high bytes and flags. A block takes a row.
 #include "encode/count.cuh"
 #include "encode/threshold.cuh"
 #include "quant/linear.cuh"
@@ -64,11 +64,11 @@ __global__ void __launch_bounds__(1024) split(const Linear<f32> p) {
     const i64 first = i64(row) * p.width + position;
     low.write(p.low + first, left), high.write(p.high + first, left);
 
-    u32 mark = u32(high_bits > 0xff) << lane * kUnit / kBlock | (excess > 0xffff ? kTooLarge : 0);
-    mark = or_of_lanes(mark);
+    u32 flag = u32(high_bits > 0xff) << lane * kUnit / kBlock | (excess > 0xffff ? kTooLarge : 0);
+    flag = or_of_lanes(flag);
     // The last row also clears the padding.
-    if (lane < (row + 1 == p.rows ? p.marked_rows - row : 1)) {
-      p.marks[i64(section) * p.marked_rows + row + lane] = lane == 0 ? mark : 0;
+    if (lane < (row + 1 == p.rows ? p.flagged_rows - row : 1)) {
+      p.flags[i64(section) * p.flagged_rows + row + lane] = lane == 0 ? flag : 0;
     }
   }
 }

@@ -8,22 +8,23 @@ constexpr u32 kDepth = 4;
 // Where a link's spikes go in this step. It copies what it needs, so that no send waits on a table.
 template <class Real>
 class Outlet {
-  i64* sums;
+  Sum<Real> first;
   const u8* delays;
-  Real unit;
-  u32 now, targets, mask, padded, delay_step;
+  Scale<Real> scale;
+  u32 now, targets, mask, padded, delay_step, longest_delay;
   bool has_wide_delays;
 
  public:
-  __device__ Outlet(const Member<Real>& member, const Link& link)
-      : sums(member.sums() + link.sums_at),
-        delays(link.delays.of<u8>(member.index)),
-        unit(member.units[link.ring]),
-        now(member.now),
+  __device__ Outlet(const Trial<Real>& trial, const Link& link)
+      : first(trial.sum(link.sums_at)),
+        delays(link.delays.of<u8>(trial.index)),
+        scale(trial.scales[link.ring]),
+        now(trial.now),
         targets(link.others),
         mask(link.mask),
         padded(link.padded),
         delay_step(link.delay_step),
+        longest_delay(link.longest_delay),
         has_wide_delays(link.has_wide_delays) {}
 
   __device__ u32 delay(u32 entry) const {
@@ -32,22 +33,32 @@ class Outlet {
                            : __ldg(delays + entry);
   }
 
-  // With a branch, the compiler would put off loading the weight until the target is known.
-  __device__ void send(bool is_wanted, u32 target, u32 delay, Real weight) const {
-    const u32 is_valid = is_wanted & (target < targets) & (delay - 1 < mask);
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.relaxed.gpu.global.add.u64 [%0], %1; }" ::"l"(
-            sums + (((now + delay) & mask) * padded + target)),
-        "l"(in_units(weight, unit)), "r"(is_valid));
+  // Sends nearly any term, and returns false for one that needs `send_rare`.
+  __device__ bool try_to_send(bool is_wanted, u32 target, u32 delay, Real weight) const {
+    const Real term = is_valid(delay) ? weight : spoiled<Real>();
+    return sum(target, delay).try_to_add(is_wanted & (target < targets), term, scale);
+  }
+
+  // An entry without a valid delay sends NaN, for the next step.
+  __device__ void send_rare(u32 target, u32 delay, Real weight) const {
+    if (!is_valid(delay)) delay = 1, weight = spoiled<Real>();
+    sum(target, delay).add_to_bins(weight);
+  }
+
+ private:
+  __device__ bool is_valid(u32 delay) const { return delay - 1 < longest_delay; }
+
+  __device__ Sum<Real> sum(u32 target, u32 delay) const {
+    return {first.words + (((now + delay) & mask) * padded + target), first.plane};
   }
 };
 
 // This lane takes every `lanes`-th entry from `first`.
 template <class Real>
-__device__ inline void deliver(const Member<Real>& member, const Link& link,
+__device__ inline void deliver(const Trial<Real>& trial, const Link& link,
                                const Outlet<Real>& outlet, u32 first, u32 end, u32 lanes) {
-  const u32* indices = link.indices.of<u32>(member.index);
-  const Real* weights = link.weights.of<Real>(member.index);
+  const u32* indices = link.indices.of<u32>(trial.index);
+  const Real* weights = link.weights.of<Real>(trial.index);
   const u32 weight_step = link.weight_step;
 #pragma unroll 1
   for (; first < end; first += kDepth * lanes) {
@@ -60,20 +71,29 @@ __device__ inline void deliver(const Member<Real>& member, const Link& link,
       weight[k] = __ldg(weights + entry * weight_step);
       delay[k] = outlet.delay(entry);
     }
+    u32 rare = 0;
 #pragma unroll
     for (u32 k = 0; k < kDepth; ++k)
-      outlet.send(first + k * lanes < end, target[k], delay[k], weight[k]);
+      rare |= u32(!outlet.try_to_send(first + k * lanes < end, target[k], delay[k], weight[k]))
+              << k;
+    // Read again, so that the usual way keeps nothing for this one.
+#pragma unroll 1
+    for (; __builtin_expect(rare, 0); rare &= rare - 1) {
+      const u32 entry = first + (__ffs(rare) - 1) * lanes;
+      outlet.send_rare(__ldg(indices + entry), outlet.delay(entry),
+                       __ldg(weights + entry * weight_step));
+    }
   }
 }
 
-// Has a queued row fetched while the team meets.
+// Has a queued row fetched while the team waits at its barrier.
 template <class Real>
-__device__ inline void prefetch(const Member<Real>& member, const Link& link, u32 first, u32 end,
+__device__ inline void prefetch(const Trial<Real>& trial, const Link& link, u32 first, u32 end,
                                 u32 lane, u32 lanes) {
   constexpr u32 kLine = 32, kMost = 4096;  // entries
-  const u32* indices = link.indices.of<u32>(member.index);
-  const Real* weights = link.weights.of<Real>(member.index);
-  const u8* delays = link.delays.of<u8>(member.index);
+  const u32* indices = link.indices.of<u32>(trial.index);
+  const Real* weights = link.weights.of<Real>(trial.index);
+  const u8* delays = link.delays.of<u8>(trial.index);
   for (u32 at = first + lane * kLine; at < min(end, first + kMost) + kLine; at += lanes * kLine) {
     const u32 entry = min(at, end - 1);
     const void* lines[] = {indices + entry, weights + entry * link.weight_step,
@@ -84,24 +104,25 @@ __device__ inline void prefetch(const Member<Real>& member, const Link& link, u3
 
 // Where both ends fired, the source's row makes both changes, so that no weight has two writers.
 template <class Real>
-__device__ inline void learn(const Member<Real>& member, const Link& link,
-                             const Outlet<Real>& outlet, Task task, u32 lane) {
-  const Real low = __ldg(link.bounds[0].of<Real>(member.index));
-  const Real high = __ldg(link.bounds[1].of<Real>(member.index));
-  const Real* board = member.board();
+__device__ inline void learn(const Trial<Real>& trial, const Link& link, const Outlet<Real>& outlet,
+                             Task task, u32 lane) {
+  const Real low = __ldg(link.bounds[0].of<Real>(trial.index));
+  const Real high = __ldg(link.bounds[1].of<Real>(trial.index));
+  const Real* activity = trial.activity();
   const bool is_pre = link.kind == LinkKind::kOnPre;
   for (u32 entry = task.first + lane; entry < task.end; entry += kWarp) {
-    const u32 other = __ldg(link.indices.of<u32>(member.index) + entry);
-    const u32 position = is_pre ? entry : __ldg(link.positions.of<u32>(member.index) + entry);
+    const u32 other = __ldg(link.indices.of<u32>(trial.index) + entry);
+    const u32 position = is_pre ? entry : __ldg(link.positions.of<u32>(trial.index) + entry);
     if (other >= link.others || position >= link.entries) continue;
-    Real* stored = link.weights.of<Real>(member.index) + position;
-    const Real change = board[link.other_changes_at + other];
-    const bool both_fired = board[link.other_spikes_at + other] != 0;
+    Real* stored = link.weights.of<Real>(trial.index) + position;
+    const Real change = activity[link.other_changes_at + other];
+    const bool both_fired = activity[link.other_spikes_at + other] != 0;
     if (both_fired && !is_pre) continue;
     const Real weight = *stored;
-    if (is_pre) outlet.send(true, other, outlet.delay(entry), weight);
+    if (is_pre && !outlet.try_to_send(true, other, outlet.delay(entry), weight))
+      outlet.send_rare(other, outlet.delay(entry), weight);
     const Real changed = clipped(weight + change, low, high);
-    *stored =
-        both_fired ? clipped(changed + board[link.own_changes_at + task.row], low, high) : changed;
+    *stored = both_fired ? clipped(changed + activity[link.own_changes_at + task.row], low, high)
+                         : changed;
   }
 }

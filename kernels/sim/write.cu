@@ -4,7 +4,7 @@
 struct Words {
   u64* to;
   u64 count;
-  u64 words[480];
+  u64 words[layout::engine::kWrittenWords];
 };
 
 __global__ void write_words(const __grid_constant__ Words p) {

@@ -1,4 +1,4 @@
-// A CSR matrix whose contents are not trusted. The structs mirror src/ops/sparse/.
+// A CSR matrix whose contents are not trusted.
 #pragma once
 
 #include "types.cuh"
@@ -11,11 +11,18 @@ struct Csr {
   i64 entries;
   bool wide_indptr;
 
+  __device__ i64 stored_offset(i64 row) const {
+    return wide_indptr ? __ldg(static_cast<const i64*>(indptr) + row)
+                       : __ldg(static_cast<const i32*>(indptr) + row);
+  }
+
   // indptr[row], for 0 <= row <= rows, kept within the entries.
-  __device__ i64 offset(i64 row) const {
-    const i64 value = wide_indptr ? __ldg(static_cast<const i64*>(indptr) + row)
-                                  : __ldg(static_cast<const i32*>(indptr) + row);
-    return min(max(value, 0ll), entries);
+  __device__ i64 offset(i64 row) const { return min(max(stored_offset(row), 0ll), entries); }
+
+  // See `is_sound` in jax_ops/_sparse/structure.py.
+  __device__ bool is_sound() const {
+    const u64 first = stored_offset(0), last = stored_offset(rows);
+    return (first <= last) & (last <= entries);
   }
 
   __device__ bool has_column(i32 column) const { return u32(column) < columns; }
@@ -25,6 +32,21 @@ struct Csr {
   __device__ void read_columns(const i64 (&entries)[N], i32 (&columns)[N]) const {
 #pragma unroll
     for (int k = 0; k < N; ++k) columns[k] = entries[k] < 0 ? -1 : __ldg(indices + entries[k]);
+  }
+};
+
+// Spoils a kernel's results on the way out, unless its matrix is sound. One warp looks, once it has
+// nothing else to do, so that a sound matrix waits for nothing.
+template <class T>
+struct Soundness {
+  const Csr& csr;
+  T* results;
+  i64 count;
+
+  __device__ ~Soundness() {
+    if (blockIdx.x != 0 || threadIdx.x < blockDim.x - kWarp || csr.is_sound()) return;
+#pragma unroll 1
+    for (i64 i = threadIdx.x % kWarp; i < count; i += kWarp) results[i] = spoiled<T>();
   }
 };
 

@@ -9,17 +9,15 @@
 #include "sparse/csr.cuh"
 #include "sparse/spikes.cuh"
 
-// kThreads and kChunk are also in src/ops/sparse/events.rs.
-constexpr int kThreads = 256;
+using namespace layout::events;
 constexpr int kSourcesPerThread = 8;
-constexpr i64 kChunk = 2048;
 
 // A thread takes this many entries at a time, so that their reads overlap.
 constexpr int kStrip = 4;
 
 struct Events {
   Csr csr;
-  Spikes spikes;
+  SpikeBatch spikes;
   i64 chunks;        // that may belong to a long row: all but the first
   u32 chunk_blocks;  // the first blocks of the grid; the rest look at sources
   u32 group_shift;   // sources are dealt to blocks in groups of 2^group_shift, at most a warp

@@ -3,13 +3,13 @@
 #include "sparse/csr.cuh"
 #include "sparse/sums.cuh"
 
-constexpr int kThreads = 1024;  // also in src/ops/sparse/exact.rs
+using namespace layout::exact;
 
 template <class Weight>
 struct Exact {
   Csr by_target;
   Weights<Weight> weights;
-  Spikes spikes;
+  SpikeBatch spikes;
   Destination to;
 };
 
@@ -18,12 +18,12 @@ constexpr int kDepth = 8;
 
 template <class Sum>
 __device__ inline i32 exponent_above(Sum size) {
-  return size > 0 ? ilogb(size) + 1 : Finding::none().exponent;
+  return size > 0 ? ilogb(size) + 1 : Bound::none().exponent;
 }
 
 // Clears the digits, and finds the sizes that they must allow for.
 template <class Weight, class Sum>
-__global__ void __launch_bounds__(kThreads, 1) survey(const Exact<Weight> p) {
+__global__ void __launch_bounds__(kThreads, 1) find_bounds(const Exact<Weight> p) {
   const Csr& csr = p.by_target;
   const i64 thread = i64(blockIdx.x) * kThreads + threadIdx.x, threads = i64(gridDim.x) * kThreads;
   const i64 sample = p.weights.shared ? 0 : csr.entries * (threadIdx.x / 4) / (kThreads / 4);
@@ -67,8 +67,8 @@ __global__ void __launch_bounds__(kThreads, 1) survey(const Exact<Weight> p) {
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < 3; ++i) largest[i] = max_of_lanes(of_warps[i][threadIdx.x % kWarp]);
-  if (largest[0] == Finding::none().exponent) largest[0] = 0;
-  if (threadIdx.x == 0) p.to.findings[blockIdx.x] = {largest[0] + largest[1], u32(largest[2])};
+  if (largest[0] == Bound::none().exponent) largest[0] = 0;
+  if (threadIdx.x == 0) p.to.bounds[blockIdx.x] = {largest[0] + largest[1], u32(largest[2])};
 }
 
 // A whole warp sums one target's terms, in an order that never changes.

@@ -7,15 +7,13 @@
 #include "sparse/cursor.cuh"
 #include "sparse/sums.cuh"
 
-// These two are also in src/ops/sparse/gather.rs.
-constexpr int kThreads = 512;
-constexpr int kPerLane = 8;
+using namespace layout::gather;
 
 constexpr int kTile = kWarp * kPerLane;
 constexpr int kShortRow = 40;
 
 struct Filter {
-  Spikes spikes;
+  SpikeBatch spikes;
   u32* bits;  // [vectors, words]; a column's bit is its index modulo 32 * words
   u32 words;  // a power of two, or 0 for no filter
 };
@@ -146,6 +144,7 @@ struct Columns {
 template <class Weight, class Spike, class Sum, bool IsExact, bool HasShortColumns>
 __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
   const Chained chained;
+  const Soundness<Sum> soundness{p.csr, static_cast<Sum*>(p.to.sums), p.to.count};
   if (!p.to.gate.template is_open<Sum>(p.filter.spikes)) return;
   wait_for_earlier_kernel();
   const Csr& csr = p.csr;

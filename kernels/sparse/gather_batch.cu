@@ -1,7 +1,7 @@
 // sums += W @ spikes for many vectors at once, at a cost that does not depend on activity.
 //
-// A team takes a row through one slab of the vectors, which turn.cuh has laid side by side, and
-// keeps the sums in registers.
+// A team takes a row through one panel of the vectors, which transpose.cuh has laid side by side,
+// and keeps the sums in registers.
 #include "overlap.cuh"
 #include "pack.cuh"
 #include "sparse/sums.cuh"
@@ -11,13 +11,13 @@ template <class Weight>
 struct GatherBatch {
   Tasks tasks;
   Weights<Weight> weights;
-  Spikes spikes;
+  SpikeBatch spikes;
   Destination to;
-  const void* turned;
-  u32 width;  // vectors in a slab
+  const void* transposed;
+  u32 width;  // vectors in a panel
 };
 
-// A lane's share of a slab.
+// A lane's share of a panel.
 template <class Sum>
 constexpr int kShare = 16 / sizeof(Sum);
 template <class Sum>
@@ -26,12 +26,12 @@ using Share = Vector<Sum, kShare<Sum>>;
 // One cache line holds a column's values. If columns are sorted, the rows of a block pass over them
 // together, and the first cache serves most reads.
 template <class Weight, class Sum>
-__device__ Share<Sum> sum_values(const GatherBatch<Weight>& p, Task task, u32 slab) {
+__device__ Share<Sum> sum_values(const GatherBatch<Weight>& p, Task task, u32 panel) {
   constexpr int kSize = kShare<Sum>;
   const Csr& csr = p.tasks.csr;
   const u32 lane = threadIdx.x % kTeam, lanes = p.width / kSize;
-  const uint4* values = pinned(static_cast<const uint4*>(p.turned) +
-                               i64(slab) * csr.columns * lanes + (lane & lanes - 1));
+  const uint4* values = pinned(static_cast<const uint4*>(p.transposed) +
+                               i64(panel) * csr.columns * lanes + (lane & lanes - 1));
   const i32* indices = pinned(csr.indices + task.start);
   i32 next_column = lane < task.length ? __ldg(indices + lane) : -1;
   Weight next_weight = p.weights.read(task.start + lane, lane < task.length);
@@ -93,11 +93,11 @@ __device__ inline void fold(Sum (&sums)[32], int distance) {
 
 // For bools, a word holds a column's spikes. Each lane takes its own entries through all 32.
 template <class Weight, class Sum>
-__device__ Share<Sum> sum_bits(const GatherBatch<Weight>& p, Task task, u32 slab) {
+__device__ Share<Sum> sum_bits(const GatherBatch<Weight>& p, Task task, u32 panel) {
   constexpr int kDepth = 4;
   const Csr& csr = p.tasks.csr;
   const u32 words = pieces(p.spikes.vectors, 32);
-  const u32* bits = pinned(static_cast<const u32*>(p.turned) + slab);
+  const u32* bits = pinned(static_cast<const u32*>(p.transposed) + panel);
   const i32* indices = pinned(csr.indices + task.start);
   const Weights<Weight> own = p.weights.from(task.start);
   Sum sums[32] = {};
@@ -133,38 +133,39 @@ __device__ Share<Sum> sum_bits(const GatherBatch<Weight>& p, Task task, u32 slab
 template <class Weight, class Sum, bool HasBits, bool IsExact>
 __global__ void __launch_bounds__(kThreads, 1) gather_batch(const GatherBatch<Weight> p) {
   const Chained chained;
+  const Soundness<Sum> soundness{p.tasks.csr, static_cast<Sum*>(p.to.sums), p.to.count};
   if (!p.to.gate.template is_open<Sum>(p.spikes)) return;
   wait_for_earlier_kernel();
   const Tasks& tasks = p.tasks;
-  const u32 slabs = pieces(p.spikes.vectors, p.width), own = threadIdx.x % kTeam * kShare<Sum>;
+  const u32 panels = pieces(p.spikes.vectors, p.width), own = threadIdx.x % kTeam * kShare<Sum>;
 
-  // All rows come first, since most chunks turn out to be no work.
-  const i64 row_tasks = i64(slabs) * tasks.csr.rows, count = row_tasks + slabs * tasks.chunks;
+  // All rows come first, since most chunks prove to be no work.
+  const i64 row_tasks = i64(panels) * tasks.csr.rows, count = row_tasks + panels * tasks.chunks;
   for (i64 first = i64(blockIdx.x) * kTeams; first < count; first += i64(gridDim.x) * kTeams) {
     i64 index = first + threadIdx.x / kTeam;
     const bool is_row = index < row_tasks;
     if (!is_row) index -= row_tasks;
-    // Neighbours share what costs most to read: a slab of values, or else a row's weights.
-    u32 slab;
+    // Neighbours share what costs most to read: a panel of values, or else a row's weights.
+    u32 panel;
     if (HasBits || !is_row) {
-      const i64 task = split_off_row(index, slabs);
-      slab = index, index = task;
+      const i64 task = split_off_row(index, panels);
+      panel = index, index = task;
     } else {
-      slab = split_off_row(index, tasks.csr.rows);
+      panel = split_off_row(index, tasks.csr.rows);
     }
     const Task task = is_row ? tasks.of_row(index) : tasks.of_chunk(index);
     if (!__any_sync(kAllLanes, task.length > 0)) continue;
     Share<Sum> total;
     if constexpr (HasBits) {
-      total = sum_bits<Weight, Sum>(p, task, slab);
+      total = sum_bits<Weight, Sum>(p, task, panel);
     } else {
-      total = sum_values<Weight, Sum>(p, task, slab);
+      total = sum_values<Weight, Sum>(p, task, panel);
     }
 
     const Adder<Sum, IsExact> adder(p.to);
 #pragma unroll
     for (int k = 0; k < kShare<Sum>; ++k) {
-      const i64 vector = i64(slab) * p.width + own + k;
+      const i64 vector = i64(panel) * p.width + own + k;
       if (own < p.width && vector < p.spikes.vectors && total.values[k] != 0) {
         adder.add(vector * tasks.csr.rows + task.row, total.values[k]);
       }

@@ -11,6 +11,7 @@ struct Outer {
 template <class Left, class Right, class Sum>
 __global__ void __launch_bounds__(kThreads, 6) outer(const Outer<Right, Sum> p) {
   const Csr& csr = p.events.csr;
+  const Soundness<Sum> soundness{csr, p.sums, csr.entries};
   for_each_event<Sum, Left>(p.events, [&](const Run<Sum>& run, const i64(&entries)[kStrip]) {
     const Right* right = p.right + i64(run.vector) * csr.columns;
     i32 columns[kStrip];

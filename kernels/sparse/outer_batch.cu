@@ -1,20 +1,19 @@
 // sums[entry] = left[:, row] . right[:, column], for many vectors. The sums start at zero.
 //
-// One side holds the spikes, which turn.cuh has made into bits, and an entry goes through its
+// One side holds the spikes, which transpose.cuh has made into bits, and an entry goes through its
 // active vectors alone. Sums stay in registers, in a fixed order. Rows are cut into fractions, and
 // a block takes the same fraction of many: if columns are sorted, the first cache then serves most
 // reads.
 #include "sparse/spikes.cuh"
 #include "sparse/tasks.cuh"
 
-// Entries that a lane takes at a time. Also in src/ops/sparse/outer_batch.rs.
-constexpr int kDepth = 4;
+using namespace layout::outer_batch;
 constexpr int kChunkFractions = 4;
 
 template <class Sum>
 struct OuterBatch {
   Tasks tasks;
-  Spikes left, right;
+  SpikeBatch left, right;
   const u32* bits;  // [neurons, words]
   Sum* sums;        // [parts, entries]
   u32 fractions;
@@ -93,6 +92,8 @@ __device__ void sum_fraction(const OuterBatch<Sum>& p, Task task, u32 part, u32 
 template <class Right, class Sum>
 __global__ void __launch_bounds__(kThreads, 1) outer_batch(const OuterBatch<Sum> p) {
   const Tasks& tasks = p.tasks;
+  const Soundness<Sum> soundness{tasks.csr, p.sums, tasks.csr.entries};
+  if (!tasks.csr.is_sound()) return;  // or its stores could replace the NaN
   const u32 team = threadIdx.x / kTeam;
   const i64 of_part = i64(p.fractions) * tasks.csr.rows, count = p.parts * of_part;
   const i64 span = (count + gridDim.x - 1) / gridDim.x;

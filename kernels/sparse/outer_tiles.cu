@@ -6,7 +6,7 @@
 template <class Column>
 struct OuterTiles {
   Tiling<Column> tiling;  // of `left`
-  Spikes right;
+  SpikeBatch right;
   Destination to;
 };
 
@@ -40,6 +40,7 @@ struct Multiplier {
 template <class Column>
 __global__ void __launch_bounds__(kThreads, 1)
     outer_tiles(const __grid_constant__ OuterTiles<Column> p) {
+  const Soundness<f32> soundness{p.tiling.csr, static_cast<f32*>(p.to.sums), p.to.count};
   const Tile tile(p.tiling);
   f32* const values = reinterpret_cast<f32*>(tile_memory);
   const i64 first = tile.vector * p.right.stride + tile.first;

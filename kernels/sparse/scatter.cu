@@ -13,6 +13,7 @@ struct Scatter {
 template <class Weight, class Spike, class Sum, bool IsExact>
 __global__ void __launch_bounds__(kThreads, IsExact ? 4 : 6) scatter(const Scatter<Weight> p) {
   const Chained chained;
+  const Soundness<Sum> soundness{p.events.csr, static_cast<Sum*>(p.to.sums), p.to.count};
   if (!p.to.gate.template is_open<Sum>(p.events.spikes)) return;
   const Csr& csr = p.events.csr;
   const Adder<Sum, IsExact> adder(p.to);

@@ -1,14 +1,15 @@
 // sums += spikes @ W, where a block sums one tile of one vector's targets in shared memory.
 #include "overlap.cuh"
 #include "sparse/tile_sums.cuh"
-#include "sparse/turn.cuh"
+#include "sparse/transpose.cuh"
 
 template <class Weight, class Column>
 struct ScatterTiles {
   Tiling<Column> tiling;
   Weights<Weight> weights;
+  const Weight* samples;  // all the weights, where `weights` may hold only those of active rows
   Destination to;
-  Turn turn;  // for the gather that follows, if the gate is shut
+  Transpose transpose;  // for the gather that follows, if the gate is shut
 };
 
 template <class Weight, class Column, class Sum, bool IsExact>
@@ -87,15 +88,16 @@ template <class Weight, class Column, class Sum, bool IsExact>
 __global__ void __launch_bounds__(kThreads, 1)
     scatter_tiles(const __grid_constant__ ScatterTiles<Weight, Column> p) {
   const Chained chained;
+  const Soundness<Sum> soundness{p.tiling.csr, static_cast<Sum*>(p.to.sums), p.to.count};
   const Csr& csr = p.tiling.csr;
   const Tile tile(p.tiling);
   const i64 sampled = p.weights.shared ? 0 : csr.entries * (threadIdx.x % kWarp) / kWarp;
-  const Weight sample = read_if(true, p.weights.data + sampled);
+  const Weight sample = read_if(true, p.samples + sampled);
   // Its spikes are then on their way while it passes the gate and clears the tile.
   p.tiling.spikes.template prefetch<Sum>(tile.vector,
                                          16 * (tile.part + p.tiling.parts * threadIdx.x));
   if (!p.to.gate.template is_open<Sum>(p.tiling.spikes))
-    return p.turn.template write<Sum>(p.tiling.spikes);
+    return p.transpose.template write<Sum>(p.tiling.spikes);
   const u32 width = p.tiling.padded_width();
   for (u32 i = threadIdx.x; i < width / 4 * TileSums<Sum>::kWords; i += kThreads)
     tile_memory[i] = {};

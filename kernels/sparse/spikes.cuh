@@ -3,8 +3,7 @@
 
 #include "types.cuh"
 
-// `DeviceSpikes` in src/ops/sparse/spikes.rs.
-struct Spikes {
+struct SpikeBatch {
   const void* data;
   i64 stride;  // spikes from one vector to the next, which for bits includes padding
   u32 vectors;

@@ -1,25 +1,25 @@
-// Where a product's terms go. The structs mirror src/ops/sparse/destination.rs.
+// Where a product's terms go.
 #pragma once
 
 #include "lanes.cuh"
 #include "sparse/spikes.cuh"
 
-// What exact sums must allow for, as one block of `survey` found it.
-struct alignas(8) Finding {
+// What exact sums must allow for, as one block of `find_bounds` found it.
+struct alignas(8) Bound {
   i32 exponent;  // most terms are below 2^exponent
   u32 degree;    // the most entries that one target has
 
   // A whole warp merges `count` of them, and every lane gets the same.
-  __device__ static Finding merged(const Finding* findings, u32 count) {
-    Finding all = none();
+  __device__ static Bound merged(const Bound* bounds, u32 count) {
+    Bound all = none();
 #pragma unroll 4
     for (u32 i = threadIdx.x % kWarp; i < count; i += kWarp) {
-      all = {max(all.exponent, findings[i].exponent), max(all.degree, findings[i].degree)};
+      all = {max(all.exponent, bounds[i].exponent), max(all.degree, bounds[i].degree)};
     }
     return {max_of_lanes(all.exponent), max_of_lanes(all.degree)};
   }
 
-  __device__ static Finding none() { return {-(1 << 16), 0}; }
+  __device__ static Bound none() { return {-(1 << 16), 0}; }
 };
 
 enum class When : u32 { kAlways, kQuiet, kBusy };
@@ -31,7 +31,7 @@ struct Gate {
   u32 busy_from;  // thousandths of the spikes
 
   template <class Sum>
-  __device__ bool is_open(const Spikes& spikes) const {
+  __device__ bool is_open(const SpikeBatch& spikes) const {
     if (when == When::kAlways) return true;
     // Multiples of these two irrational numbers spread evenly over a square.
     const u32 lane = threadIdx.x % kWarp + 1, vector = __umulhi(lane * 0xc13fa9a9, spikes.vectors);
@@ -46,8 +46,8 @@ struct Destination {
   void* sums;   // [vectors, targets]
   u64* digits;  // [2, vectors, targets], for exact sums
   i64 count;    // vectors * targets
-  Finding* findings;
-  u32 surveyors;
+  Bound* bounds;
+  u32 bound_count;
   Gate gate;
 };
 
@@ -83,9 +83,9 @@ struct Adder<Sum, true> {
   Sum base, unit;      // between the digits
 
   __device__ explicit Adder(const Destination& to) : high(to.digits), low(to.digits + to.count) {
-    const Finding found = Finding::merged(to.findings, to.surveyors);
+    const Bound found = Bound::merged(to.bounds, to.bound_count);
     const i32 free_bits = max(32 - __clz(found.degree), 8), most = kSame<Sum, f64> ? 1022 : 126;
-    // Kernels add partial sums too, and the survey saw only a sample of the weights.
+    // Kernels add partial sums too, and `find_bounds` saw only a sample of the weights.
     const i32 top = found.exponent + min(free_bits, 12) + 3;
     const i32 exponent = min(max(62 - free_bits - top, -most), most);
     scale = power_of_two<Sum>(exponent), quantum = power_of_two<Sum>(-exponent);

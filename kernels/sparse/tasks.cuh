@@ -3,9 +3,7 @@
 
 #include "sparse/csr.cuh"
 
-// These two are also in src/ops/sparse/tasks.rs.
-constexpr int kThreads = 1024;
-constexpr int kTeam = 8;
+using namespace layout::tasks;
 
 constexpr int kTeams = kThreads / kTeam;
 

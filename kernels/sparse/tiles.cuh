@@ -10,7 +10,7 @@
 #include "sparse/csr.cuh"
 #include "sparse/spikes.cuh"
 
-constexpr int kThreads = 1024;  // also in src/ops/sparse/tiles.rs
+using namespace layout::tiles;
 constexpr int kWarps = kThreads / kWarp;
 
 // In a round, a thread looks at this many units of 16 rows.
@@ -24,22 +24,36 @@ extern __shared__ uint4 tile_memory[];
 template <class Column>
 struct Tiling {
   Csr csr;
-  Spikes spikes;
+  SpikeBatch spikes;
   const Column* columns;  // [entries]
-  const i32* cuts;        // [pieces - 1, rows]: where a row reaches each later piece of the columns
+  const i32*
+      tile_starts;  // [pieces - 1, rows]: where a row reaches each later piece of the columns
   u32 pieces;
   u32 pieces_per_tile;
   u32 width;
-  u32 parts;  // of the rows
+  u32 parts;          // of the rows
+  bool is_regrouped;  // `columns` and the weights are copies, in which each row is in order of tile
+
+  // Tile starts are complemented if they are those of rows that have yet to be sorted.
+  __device__ bool are_starts_true() const {
+    return is_regrouped || pieces_per_tile >= pieces || __ldg(tile_starts) >= 0;
+  }
 
   __device__ u32 start_of_piece(u32 row, u32 piece) const {
     if (piece == 0 || piece >= pieces) return csr.offset(row + (piece > 0));
-    return min(u32(__ldg(cuts + i64(piece - 1) * csr.rows + row)), u32(csr.entries));
+    const i32 cut = __ldg(tile_starts + i64(piece - 1) * csr.rows + row);
+    return min(u32(cut ^ cut >> 31), u32(csr.entries));
   }
 
   // Entries that are not wanted go to spare words after the tile, which is quicker than a branch.
   __device__ u32 padded_width() const { return (::pieces(width, kWarp) + 1) * kWarp; }
 };
+
+// `__dp2a_lo`, which NVRTC cannot link before 12.3.
+__device__ inline u32 dot_of_halves(u32 halves, u32 bytes, u32 sum) {
+  asm("dp2a.lo.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(halves), "r"(bytes));
+  return sum;
+}
 
 // What a block looks after. Blocks that run together take the same tile, so that the cache serves
 // the rows they share.
@@ -74,8 +88,8 @@ struct Tile {
                                                           << 16;
       }
       pair = __vminu2(pair | u32(unwanted >> 16 * k), spare * 0x10001);
-      addresses[k] = __dp2a_lo(pair, 4u, address);
-      addresses[k + 1] = __dp2a_lo(pair, 4u << 8, address);
+      addresses[k] = dot_of_halves(pair, 4, address);
+      addresses[k + 1] = dot_of_halves(pair, 4 << 8, address);
     }
   }
 };
@@ -186,6 +200,14 @@ __device__ void visit_tile(const Tiling<Column>& p, const Tile& tile, Visitor& v
         start = p.start_of_piece(row, tile.index * p.pieces_per_tile);
         end = p.start_of_piece(row, (tile.index + 1) * p.pieces_per_tile);
         spike = p.spikes.is_graded ? p.spikes.template at<Sum>(tile.vector, row) : 1;
+        // Only unsorted leaves that were loaded into a sorted matrix take this slow way.
+        if (!p.are_starts_true()) {
+#pragma unroll 1
+          for (start = p.csr.offset(row), end = p.csr.offset(row + 1); start < end; ++start) {
+            const u32 place = tile.place_of(__ldg(p.csr.indices + start));
+            if (place < tile.width) visitor.single(start, place, spike);
+          }
+        }
       }
 #pragma unroll 1
       for (; end > max(start, u32(p.csr.entries) & ~3u); --end) {

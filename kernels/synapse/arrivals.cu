@@ -1,8 +1,7 @@
 // Moves a ring's current slot into an array of its own, and leaves zeros.
 #include "synapse/ring.cuh"
 
-// Also in src/ops/synapse/arrivals.rs.
-constexpr int kThreads = 256, kDepth = 4;
+using namespace layout::arrivals;
 
 template <class T>
 struct Arrivals {

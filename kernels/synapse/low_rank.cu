@@ -16,6 +16,7 @@ __global__ void __launch_bounds__(kThreads, 4) low_rank(const LowRank<Sum> p) {
   constexpr int kWidth = 16 / sizeof(Sum);
   using Factors = Pack<Sum, kWidth>;
   const Csr& csr = p.events.csr;
+  const Soundness<Sum> soundness{csr, p.sums, i64(p.events.spikes.vectors) * csr.columns};
   for_each_event<Sum, Spike>(p.events, [&](const Run<Sum>& run, const i64(&entries)[kStrip]) {
     i32 columns[kStrip];
     csr.read_columns(entries, columns);

@@ -4,12 +4,11 @@
 #include "sparse/spikes.cuh"
 #include "threefry.cuh"
 
-// Also in src/ops/synapse/procedural.rs.
-constexpr int kThreads = 256;
+using namespace layout::procedural;
 
 template <class Sum>
 struct Procedural {
-  Spikes spikes;
+  SpikeBatch spikes;
   const u32* seed;
   const Sum* weights;  // one for all, or the two ends of a range
   Sum* sums;

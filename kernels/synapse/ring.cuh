@@ -27,20 +27,27 @@ struct Ring {
   }
 };
 
-// Integers of any type, read as unsigned.
+// Integers of any type, read as unsigned, or f32 times in ms.
 struct Delays {
   const void* data;
   u32 bytes;
-  u32 limit;  // from which a delay is negative or beyond the ring
+  u32 least, limit;  // of those that are valid, which stay below the limit
+  f32 steps_per_ms;  // 0 for integers
   bool shared;
 
-  // An entry of -1 gives zero.
+  __device__ bool is_valid(u32 delay) const { return (delay >= least) & (delay < limit); }
+
+  // In steps. An entry of -1 gives zero.
   template <int N>
   __device__ void read(const i64 (&entries)[N], u32 (&delays)[N]) const {
     if (bytes == 1) return read_as<u8>(entries, delays);
     if (bytes == 2) return read_as<u16>(entries, delays);
-    if (bytes == 4) return read_as<u32>(entries, delays);
-    read_as<u64>(entries, delays);
+    if (bytes == 8) return read_as<u64>(entries, delays);
+    read_as<u32>(entries, delays);
+    if (steps_per_ms == 0) return;
+#pragma unroll
+    for (int k = 0; k < N; ++k)
+      delays[k] = __float2uint_rn(rounded_product(__uint_as_float(delays[k]), steps_per_ms));
   }
 
   template <class T, int N>

@@ -19,6 +19,7 @@ __device__ inline Weight changed(Weight weight, Real change, Real low, Real high
 template <class Weight, class Real>
 __global__ void __launch_bounds__(kThreads, 6) update_rows(const Update<Weight, Real> p) {
   const Csr& csr = p.events.csr;
+  const Soundness<Weight> soundness{csr, p.data, csr.entries};
   const Real low = __ldg(p.bounds), high = __ldg(p.bounds + 1);
   for_each_event<f32, Bool>(p.events, [&](const Run<f32>&, const i64(&entries)[kStrip]) {
     i32 columns[kStrip];
@@ -46,6 +47,7 @@ __global__ void __launch_bounds__(kThreads, 6) update_rows(const Update<Weight, 
 template <class Weight, class Real>
 __global__ void __launch_bounds__(kThreads) update_columns(const Update<Weight, Real> p) {
   const Csr& csr = p.events.csr;
+  const Soundness<Weight> soundness{csr, p.data, csr.entries};
   i64 entries[kStrip];
 #pragma unroll
   for (int k = 0; k < kStrip; ++k) {

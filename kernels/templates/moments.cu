@@ -5,7 +5,7 @@
 // All values are taken less the segment's first, its pivot, so that an offset costs no precision.
 #include "pack.cuh"
 
-constexpr u32 kThreads = 256;
+using namespace layout::moments;
 
 template <class Real>
 struct Moments {

@@ -7,9 +7,7 @@
 // Eight bits to AND and count, where an i8 is one value to multiply. Tiles of both look alike.
 enum class Bits : u8 {};
 
-constexpr int kRowBytes = 128;
-// The swizzle repeats after eight rows, and a tile must start where it does.
-constexpr int kTileAlignment = 8 * kRowBytes;
+using namespace layout::tensor;
 
 // Launches must ask for `kTileAlignment` bytes more than they use.
 __device__ inline u32 start_of_tiles() {

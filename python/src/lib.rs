@@ -6,11 +6,36 @@ use pyo3::prelude::*;
 mod _native {
     use std::{ffi::c_void, path::PathBuf};
 
-    use jax_ops::{Nvrtc, TARGETS, Tier};
-    use pyo3::{exceptions::PyRuntimeError, prelude::*};
+    use jax_ops::{CONSTANTS, Kernel, Nvrtc, OPERATIONS, Operation, TARGETS, Tier};
+    use pyo3::{
+        exceptions::{PyIndexError, PyRuntimeError},
+        prelude::*,
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
+    const RELEASE: &str = jax_ops::RELEASE;
+
+    #[pyfunction]
+    fn layout(group: &str, name: &str) -> Option<usize> {
+        CONSTANTS.iter().find(|known| (known.0, known.1) == (group, name)).map(|known| known.3)
+    }
+
+    /// Names such as "add f32 f32 f32", with the types of the operands and then of the result.
+    #[pyfunction]
+    fn operations(platform: &str) -> Vec<String> {
+        let named = |each: &Operation| {
+            let types = each.operands.iter().chain([&each.result]);
+            types.fold(each.name.into(), |name, dtype| format!("{name} {dtype:?}").to_lowercase())
+        };
+        OPERATIONS
+            .iter()
+            .filter(|each| platform == "cuda" || each.cpu.is_some())
+            .map(named)
+            .collect()
+    }
 
     fn raise(error: jax_ops::Error) -> PyErr {
         PyRuntimeError::new_err(error.to_string())
@@ -48,11 +73,23 @@ mod _native {
     }
 
     #[pyfunction]
-    fn compile_kernels(py: Python<'_>, capability: u32) -> PyResult<Vec<(String, Vec<u8>)>> {
+    fn driver_version() -> PyResult<i32> {
+        jax_ops::driver_version().map_err(raise)
+    }
+
+    fn variants(capability: u32) -> impl Iterator<Item = Kernel> {
         let kernels = TARGETS.iter().flat_map(|op| (op.kernels)());
-        let kernels = kernels.filter(|kernel| kernel.tier <= Tier::of(capability));
-        let compile = |kernel| Ok((Nvrtc::get()?.compile(&kernel, capability)?.image, kernel));
-        let compiled = kernels.map(compile).map(|r| r.map(|(image, k)| (k.to_string(), image)));
-        py.detach(|| compiled.collect::<jax_ops::Result<_>>()).map_err(raise)
+        kernels.filter(move |kernel| kernel.tier <= Tier::of(capability))
+    }
+
+    #[pyfunction]
+    fn kernel_names(capability: u32) -> Vec<(&'static str, String)> {
+        variants(capability).map(|kernel| (kernel.file(), kernel.to_string())).collect()
+    }
+
+    #[pyfunction]
+    fn compile_kernel(py: Python<'_>, capability: u32, index: usize) -> PyResult<Vec<u8>> {
+        let kernel = variants(capability).nth(index).ok_or(PyIndexError::new_err(index))?;
+        py.detach(|| Nvrtc::compile(&kernel, capability)).map(|cubin| cubin.image).map_err(raise)
     }
 }

@@ -1,16 +1,16 @@
 //! Loads kernels into XLA's CUDA context, and launches them on its stream.
 
-use std::collections::HashMap;
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
 use std::ptr;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use cudarc::driver::{DriverError, result};
-use once_cell::sync::{Lazy, OnceCell};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use once_cell::sync::Lazy;
 
-use super::{Kernel, Nvrtc, Tier};
+use super::driver::{driver, driver_version};
+use super::kernel::Key;
+use super::{Kernel, Nvrtc, Tier, Twin};
+use crate::cache::Cache;
 use crate::error::{Error, Result};
 use crate::xla::{Device, DevicePointer, Output};
 
@@ -51,22 +51,7 @@ pub enum Start {
 #[repr(transparent)]
 pub struct TileMap(sys::CUtensorMap);
 
-/// A map whose values are each made once, without holding up the readers of other keys.
-struct Cache<K, V>(RwLock<HashMap<K, Arc<OnceCell<V>>>>);
-
-impl<K: std::hash::Hash + Eq, V: Clone> Cache<K, V> {
-    fn new() -> Self {
-        Self(RwLock::default())
-    }
-
-    fn get(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<V> {
-        let known = self.0.read().unwrap_or_else(PoisonError::into_inner).get(&key).cloned();
-        let cell = known.unwrap_or_else(|| {
-            self.0.write().unwrap_or_else(PoisonError::into_inner).entry(key).or_default().clone()
-        });
-        cell.get_or_try_init(make).cloned()
-    }
-}
+impl Twin for TileMap {}
 
 /// One CUDA context. Its modules stay loaded, since XLA's graphs may refer to them at any time.
 struct Context {
@@ -75,58 +60,75 @@ struct Context {
     most_shared_bytes: i32,
     can_start_early: bool,
     /// The addresses of `CUfunction`s.
-    functions: Cache<Kernel, usize>,
+    functions: Cache<Key, usize>,
+    /// The addresses of idle words in host memory that kernels can write.
+    flags: Mutex<Vec<usize>>,
 }
 
 impl Context {
     fn describe_current() -> Result<Arc<Self>> {
-        let mut device = 0;
+        let (api, mut device) = (driver()?, 0);
         // SAFETY: the pointer is valid for writing.
-        unsafe { sys::cuCtxGetDevice(&mut device) }.result().map_err(failed("find the device"))?;
+        unsafe { (api.cuCtxGetDevice)(&mut device) }.to("find the device")?;
         let get = |attribute| {
-            // SAFETY: the driver has just named this device.
-            let value = unsafe { result::device::get_attribute(device, attribute) };
-            value.map(|value| value as u32).map_err(failed("describe the device"))
+            let mut value = 0;
+            // SAFETY: the same, and the driver has just named this device.
+            let status = unsafe { (api.cuDeviceGetAttribute)(&mut value, attribute, device) };
+            status.to("describe the device").map(|()| value as u32)
         };
         let capability = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
             + get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        let mut driver = 0;
-        // SAFETY: the pointer is valid for writing.
-        unsafe { sys::cuDriverGetVersion(&mut driver) }
-            .result()
-            .map_err(failed("name its version"))?;
         Ok(Arc::new(Self {
             capability,
             // Graphs can hold an early start from CUDA 12.3.
-            can_start_early: capability >= 90 && driver >= 12_030,
+            can_start_early: capability >= 90 && driver_version()? >= 12_030,
             multiprocessors: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             most_shared_bytes: get(
                 Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             )? as i32,
-            functions: Cache::new(),
+            functions: Cache::new(usize::MAX),
+            flags: Mutex::default(),
         }))
     }
 
     fn load(&self, kernel: &Kernel) -> Result<usize> {
-        let cubin = Nvrtc::get()?.compile(kernel, self.capability)?;
-        // SAFETY: the image is a whole cubin, and the module is never unloaded.
-        let load = || unsafe {
-            use result::function::{get_function_attribute, set_function_attribute};
+        let cubin = Nvrtc::compile(kernel, self.capability)?;
+        let (api, action) = (driver()?, format!("load {kernel}"));
+        let (mut module, mut function, mut fixed) = (ptr::null_mut(), ptr::null_mut(), 0);
+        // SAFETY: the image is a whole cubin, the pointers are valid for writing, and the module is
+        // never unloaded.
+        unsafe {
             use sys::CUfunction_attribute::*;
 
-            let module = result::module::load_data(cubin.image.as_ptr().cast())?;
-            let function = result::module::get_function(module, cubin.symbol)?;
+            (api.cuModuleLoadData)(&mut module, cubin.image.as_ptr().cast()).to(&action)?;
+            (api.cuModuleGetFunction)(&mut function, module, cubin.symbol.as_ptr()).to(&action)?;
             // Without this, a launch may ask for 48 KiB only.
-            let fixed = get_function_attribute(function, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
+            (api.cuFuncGetAttribute)(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+                .to(&action)?;
             let rest = self.most_shared_bytes - fixed;
-            set_function_attribute(
+            (api.cuFuncSetAttribute)(
                 function,
                 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                 rest,
-            )?;
-            Ok(function as usize)
-        };
-        load().map_err(failed(format_args!("load {kernel}")))
+            )
+            .to(&action)?;
+        }
+        Ok(function as usize)
+    }
+
+    /// Such memory is never freed, and has one address for the host and the GPU.
+    fn take_flag(&self) -> Result<usize> {
+        const PAGE: usize = 4096;
+        const LINE: usize = 128;
+        let mut flags = self.flags.lock().unwrap_or_else(PoisonError::into_inner);
+        if flags.is_empty() {
+            let mut page = ptr::null_mut();
+            // SAFETY: the pointer is valid for writing.
+            unsafe { (driver()?.cuMemHostAlloc)(&mut page, PAGE, sys::CU_MEMHOSTALLOC_DEVICEMAP) }
+                .to("pin a page of host memory")?;
+            flags.extend((0..PAGE).step_by(LINE).map(|offset| page as usize + offset));
+        }
+        Ok(flags.pop().expect("it was just filled"))
     }
 }
 
@@ -141,19 +143,15 @@ impl Gpu {
     /// # Safety
     /// `stream` must be a `CUstream` of the current context that outlives the result.
     pub unsafe fn current(stream: Option<usize>) -> Result<Self> {
-        // SAFETY: this only opens the driver's library. Without it, cudarc would panic.
-        static HAS_DRIVER: Lazy<bool> = Lazy::new(|| unsafe { sys::is_culib_present() });
-        static CONTEXTS: Lazy<Cache<usize, Arc<Context>>> = Lazy::new(Cache::new);
+        static CONTEXTS: Lazy<Cache<usize, Arc<Context>>> = Lazy::new(|| Cache::new(usize::MAX));
 
-        if !*HAS_DRIVER {
-            return Err(Error::setup(
-                "libcuda.so was not found. Install the NVIDIA driver, or add its folder to \
-                 LD_LIBRARY_PATH",
-            ));
+        let mut handle = ptr::null_mut();
+        // SAFETY: the pointer is valid for writing.
+        unsafe { (driver()?.cuCtxGetCurrent)(&mut handle) }.to("find the context")?;
+        if handle.is_null() {
+            return Err(Error::bug("no CUDA context is current"));
         }
-        let handle = result::ctx::get_current().map_err(failed("find the context"))?;
-        let handle = handle.ok_or_else(|| Error::bug("no CUDA context is current"))?;
-        Ok(Self { context: CONTEXTS.get(handle as usize, Context::describe_current)?, stream })
+        Ok(Self { context: CONTEXTS.get(&(handle as usize), Context::describe_current)?, stream })
     }
 
     pub fn multiprocessors(&self) -> usize {
@@ -189,7 +187,7 @@ impl Gpu {
         let (sizes, tile) = ([width as u64, rows as u64], [128, tile_rows as u32]);
         // SAFETY: each array has a value for both axes, and the driver does not read the matrix.
         let status = unsafe {
-            sys::cuTensorMapEncodeTiled(
+            (driver()?.cuTensorMapEncodeTiled)(
                 &mut map,
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
                 2,
@@ -204,7 +202,7 @@ impl Gpu {
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         };
-        status.result().map(|()| TileMap(map)).map_err(failed("describe a matrix"))
+        status.to("describe a matrix").map(|()| TileMap(map))
     }
 
     /// Sets an array to zero.
@@ -212,30 +210,46 @@ impl Gpu {
         let Some(stream) = self.stream else { return Ok(()) };
         let (address, bytes) = (array.pointer().address() as u64, array.bytes());
         // SAFETY: XLA lends these bytes to this call, for work on this stream.
-        unsafe { result::memset_d8_async(address, 0, bytes, stream as sys::CUstream) }
-            .map_err(failed("clear an array"))
+        unsafe { (driver()?.cuMemsetD8Async)(address, 0, bytes, stream as sys::CUstream) }
+            .to("clear an array")
+    }
+
+    /// Waits for what `launch` starts, and returns whether that set the `u32` it is given. Only an
+    /// op that is not `Op::IS_CAPTURABLE` may do so.
+    pub fn is_flagged(&self, launch: impl FnOnce(DevicePointer) -> Result<()>) -> Result<bool> {
+        let address = self.context.take_flag()?;
+        let flag = address as *mut u32;
+        // SAFETY: the word is this call's alone, and no kernel has it yet.
+        unsafe { flag.write_volatile(0) };
+        launch(DevicePointer::NULL.plus(address))?;
+        if let Some(stream) = self.stream {
+            // SAFETY: the stream is XLA's for this call.
+            unsafe { (driver()?.cuStreamSynchronize)(stream as sys::CUstream) }
+                .to("wait for a check")?;
+        }
+        // SAFETY: the kernels that had the word have ended.
+        let is_set = unsafe { flag.read_volatile() } != 0;
+        self.context.flags.lock().unwrap_or_else(PoisonError::into_inner).push(address);
+        Ok(is_set)
     }
 
     /// Launches a kernel whose one parameter is a struct with the layout of `parameters`.
-    pub fn launch<P: Copy>(&self, kernel: Kernel, grid: Grid, parameters: &P) -> Result<()> {
+    pub fn launch<P: Twin>(&self, kernel: Kernel, grid: Grid, parameters: &P) -> Result<()> {
         self.launch_with(Start::InOrder, kernel, grid, parameters)
     }
 
-    pub fn launch_with<P: Copy>(
+    pub fn launch_with<P: Twin>(
         &self,
         start: Start,
         kernel: Kernel,
         grid: Grid,
         parameters: &P,
     ) -> Result<()> {
-        let function = self.context.functions.get(kernel, || self.context.load(&kernel))?;
+        assert_eq!(kernel.parameters.size, size_of::<P>(), "{kernel} takes another struct");
+        let function = self.context.functions.get(&kernel.key(), || self.context.load(&kernel))?;
         let Some(stream) = self.stream else { return Ok(()) };
 
-        // The driver copies as many bytes as the kernel declares, which is at most 4 KiB.
-        #[repr(C)]
-        struct Padded<P>(P, MaybeUninit<[u8; 4096]>);
-        let mut padded = Padded(*parameters, MaybeUninit::uninit());
-        let mut pointers = [ptr::from_mut(&mut padded).cast::<c_void>()];
+        let mut pointers = [ptr::from_ref(parameters).cast_mut().cast::<c_void>()];
         // Saturating makes the driver refuse a launch that is too large.
         let narrow = |count| u32::try_from(count).unwrap_or(u32::MAX);
         let mut attribute = match start {
@@ -263,34 +277,17 @@ impl Gpu {
             attrs: &mut attribute,
             numAttrs: (is_early || start == Start::Together).into(),
         };
-        // SAFETY: the function and the stream belong to the current context, and the driver copies
-        // the parameters before it returns. Kernels cannot reach host memory.
+        // SAFETY: the function and the stream belong to the current context. The driver copies the
+        // parameters before it returns, and compiling the kernel has checked their size. Of host
+        // memory, kernels reach only flags.
         let status = unsafe {
-            sys::cuLaunchKernelEx(
+            (driver()?.cuLaunchKernelEx)(
                 &config,
                 function as sys::CUfunction,
                 pointers.as_mut_ptr(),
                 ptr::null_mut(),
             )
         };
-        status.result().map_err(failed(format_args!("launch {kernel}")))
-    }
-}
-
-fn failed(action: impl std::fmt::Display) -> impl FnOnce(DriverError) -> Error {
-    move |DriverError(status)| {
-        let advice = match status {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-                "Leave some GPU memory free, for example with XLA_PYTHON_CLIENT_MEM_FRACTION=0.7"
-            }
-            CUresult::CUDA_ERROR_INVALID_IMAGE | CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU => {
-                "Update the NVIDIA driver, or set JAX_OPS_NVRTC to an NVRTC of its CUDA version"
-            }
-            _ => {
-                "An earlier GPU operation may be the cause. Run `python -m jax_ops` to check the \
-                 set-up, and include its output in a bug report"
-            }
-        };
-        Error::setup(format!("CUDA could not {action}: {status:?}. {advice}"))
+        status.to(format_args!("launch {kernel}"))
     }
 }

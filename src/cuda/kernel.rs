@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::hash::{Hash, Hasher};
 use std::sync::{Mutex, PoisonError};
 
+use super::twin::{Layout, Twin};
 use crate::dtype::DType;
 
 /// A file under `kernels/`, built into the library.
@@ -37,13 +37,15 @@ pub(super) const HEADERS: &[Source] = &[
     source!("encode/packed.cuh"),
     source!("encode/threshold.cuh"),
     source!("encode/train.cuh"),
+    source!("program/values.cuh"),
     source!("quant/hopper.cuh"),
     source!("quant/linear.cuh"),
+    source!("scan/arrays.cuh"),
     source!("sim/links.cuh"),
+    source!("sim/neurons.cuh"),
+    source!("sim/sums.cuh"),
     source!("sim/tables.cuh"),
     source!("sim/team.cuh"),
-    source!("sim/tile.cuh"),
-    source!("sim/values.cuh"),
     source!("sparse/csr.cuh"),
     source!("sparse/cursor.cuh"),
     source!("sparse/events.cuh"),
@@ -52,27 +54,13 @@ pub(super) const HEADERS: &[Source] = &[
     source!("sparse/tasks.cuh"),
     source!("sparse/tile_sums.cuh"),
     source!("sparse/tiles.cuh"),
-    source!("sparse/turn.cuh"),
+    source!("sparse/transpose.cuh"),
     source!("synapse/ring.cuh"),
     source!("tensor/ampere.cuh"),
     source!("tensor/hopper.cuh"),
     source!("tensor/shared.cuh"),
+    source!("tensor/tf32.cuh"),
 ];
-
-// A path identifies its text, which is too long to compare at every launch.
-impl PartialEq for Source {
-    fn eq(&self, other: &Self) -> bool {
-        self.path == other.path
-    }
-}
-
-impl Eq for Source {}
-
-impl Hash for Source {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.path.hash(state);
-    }
-}
 
 /// The instructions that a kernel needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -99,27 +87,49 @@ impl Tier {
     }
 }
 
+/// The text of `generated.cuh`. Each distinct one is kept for good, as are its compiled modules.
+#[derive(Clone, Copy)]
+pub struct Generated(&'static str);
+
+impl Generated {
+    pub fn new(text: String) -> Self {
+        static TEXTS: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+        let mut texts = TEXTS.lock().unwrap_or_else(PoisonError::into_inner);
+        let kept = texts.get(text.as_str()).copied().unwrap_or_else(|| text.leak());
+        texts.insert(kept);
+        Self(kept)
+    }
+}
+
 /// A `__global__` template and its arguments. It displays as the C++ expression.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy)]
 pub struct Kernel {
     pub(super) source: Source,
     pub tier: Tier,
     name: &'static str,
     types: [Option<DType>; 4],
-    sizes: [Option<usize>; 3],
-    /// The text of `generated.cuh`.
+    sizes: [Option<usize>; 4],
     pub(super) generated: &'static str,
+    pub(super) parameters: &'static Layout,
+    others: &'static [(&'static str, &'static Layout)],
 }
 
+/// What tells kernels apart. Texts are too long to compare at every launch, so a file goes by its
+/// path, and generated code by its address.
+pub(super) type Key = ([&'static str; 2], [Option<DType>; 4], [Option<usize>; 4], usize);
+
 impl Kernel {
-    pub(crate) fn new(source: Source, name: &'static str, types: &[DType]) -> Self {
+    /// `P` is the twin of its one parameter.
+    pub(crate) fn new<P: Twin>(source: Source, name: &'static str, types: &[DType]) -> Self {
         Self {
             source,
             tier: Tier::Plain,
             name,
             types: padded(types),
-            sizes: [None; 3],
+            sizes: [None; 4],
             generated: "",
+            parameters: P::LAYOUT,
+            others: &[],
         }
     }
 
@@ -128,17 +138,36 @@ impl Kernel {
         Self { sizes: padded(sizes), ..self }
     }
 
-    /// Each distinct text is kept for good, as is the module that is compiled from it.
-    pub(crate) fn with_generated(self, text: String) -> Self {
-        static TEXTS: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
-        let mut texts = TEXTS.lock().unwrap_or_else(PoisonError::into_inner);
-        let generated = texts.get(text.as_str()).copied().unwrap_or_else(|| text.leak());
-        texts.insert(generated);
+    pub(crate) fn with_generated(self, Generated(generated): Generated) -> Self {
         Self { generated, ..self }
+    }
+
+    /// Adds the twins that it reads from memory, under their names in CUDA.
+    pub(crate) fn reading(self, others: &'static [(&'static str, &'static Layout)]) -> Self {
+        Self { others, ..self }
     }
 
     pub(crate) fn needing(self, tier: Tier) -> Self {
         Self { tier, ..self }
+    }
+
+    pub fn file(&self) -> &'static str {
+        self.source.path
+    }
+
+    pub(super) fn key(&self) -> Key {
+        ([self.source.path, self.name], self.types, self.sizes, self.generated.as_ptr().addr())
+    }
+
+    /// Its file, and then the checks of its twins.
+    pub(super) fn text(&self) -> String {
+        let twins = self.others.iter().copied().chain([("Parameter", self.parameters)]);
+        format!(
+            "{}\ntemplate <class P> __device__ P parameter_of(void (*)(P));\n\
+             using Parameter = decltype(parameter_of(&::{self}));\n{}",
+            self.source.text,
+            twins.map(|(name, layout)| layout.assertions(name)).collect::<String>()
+        )
     }
 }
 

@@ -12,7 +12,9 @@ use cudarc::nvrtc::sys::nvrtcProgram as Handle;
 use libloading::Library;
 use once_cell::sync::OnceCell;
 
-use super::kernel::{HEADERS, Kernel, Source, Tier};
+use super::functions::functions;
+use super::kernel::{HEADERS, Kernel, Tier};
+use super::layout;
 use crate::error::{Error, Result};
 
 const HOW_TO_INSTALL: &str = "Run `pip install 'jax-ops[cuda13]'` (or `cuda12`, to match JAX's \
@@ -20,6 +22,9 @@ const HOW_TO_INSTALL: &str = "Run `pip install 'jax-ops[cuda13]'` (or `cuda12`, 
 
 /// `NVRTC_ERROR_INVALID_OPTION`. Of our options, only the architecture can be unknown.
 const INVALID_OPTION: c_int = 5;
+
+/// Earlier GPUs lack the instructions that order memory among threads.
+const OLDEST_CAPABILITY: u32 = 70;
 
 static CANDIDATES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
@@ -30,21 +35,8 @@ pub fn set_nvrtc_candidates(paths: Vec<PathBuf>) {
 
 type Strings = *const *const c_char;
 
-macro_rules! functions {
-    ($($name:ident($($argument:ty),*);)+) => {
-        #[expect(non_snake_case, reason = "these are NVRTC's names")]
-        struct Functions { $($name: unsafe extern "C" fn($($argument),*) -> c_int),+ }
-
-        impl Functions {
-            fn find(library: &Library) -> std::result::Result<Self, libloading::Error> {
-                // SAFETY: the signatures are those of nvrtc.h, the same in CUDA 12 and 13.
-                unsafe { Ok(Self { $($name: *library.get(stringify!($name))?),+ }) }
-            }
-        }
-    };
-}
-
 functions! {
+    returning c_int;
     nvrtcVersion(*mut c_int, *mut c_int);
     nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, Strings, Strings);
     nvrtcDestroyProgram(*mut Handle);
@@ -108,8 +100,15 @@ impl Nvrtc {
     }
 
     /// Compiles for a compute capability, such as 90 for 9.0.
-    pub fn compile(&self, kernel: &Kernel, capability: u32) -> Result<Cubin> {
-        let api = &self.functions;
+    pub fn compile(kernel: &Kernel, capability: u32) -> Result<Cubin> {
+        if capability < OLDEST_CAPABILITY {
+            return Err(Error::setup(format!(
+                "this GPU is sm_{capability}, and the oldest that the kernels run on is \
+                 sm_{OLDEST_CAPABILITY} (Volta). Use a newer one, or set JAX_PLATFORMS=cpu"
+            )));
+        }
+        let nvrtc = Self::get()?;
+        let api = &nvrtc.functions;
         let program = Program::new(api, kernel)?;
         let expression = c_string(&kernel.to_string());
         let suffix = if kernel.tier == Tier::Hopper { "a" } else { "" };
@@ -123,7 +122,7 @@ impl Nvrtc {
             (api.nvrtcCompileProgram)(program.handle, options.len() as c_int, options.as_ptr())
         };
         if status == INVALID_OPTION {
-            let (major, minor) = self.version;
+            let (major, minor) = nvrtc.version;
             return Err(Error::setup(format!(
                 "NVRTC {major}.{minor} cannot compile for this GPU (sm_{capability}); another \
                  version is needed. {HOW_TO_INSTALL}"
@@ -153,11 +152,12 @@ struct Program<'a> {
 
 impl<'a> Program<'a> {
     fn new(api: &'a Functions, kernel: &Kernel) -> Result<Self> {
-        let [text, path] = [kernel.source.text, kernel.source.path].map(c_string);
-        let generated = Source { path: "generated.cuh", text: kernel.generated };
-        let headers = HEADERS.iter().chain([&generated]);
+        let [text, path] = [&kernel.text(), kernel.source.path].map(c_string);
+        let layout = layout::header();
+        let generated = [(kernel.generated, "generated.cuh"), (&layout, "layout.cuh")];
+        let headers = HEADERS.iter().map(|header| (header.text, header.path)).chain(generated);
         let (texts, paths): (Vec<_>, Vec<_>) =
-            headers.map(|header| (c_string(header.text), c_string(header.path))).unzip();
+            headers.map(|(text, path)| (c_string(text), c_string(path))).unzip();
         let mut handle = ptr::null_mut();
         // SAFETY: both arrays hold as many terminated strings as stated, and NVRTC copies them.
         check(unsafe {

@@ -1,31 +1,27 @@
-//! Fails on request, so that tests can follow a panic or a CUDA error all the way to Python.
+//! Fails on request, so that tests on a GPU can follow a panic or a CUDA error to Python, and
+//! see that a sanitizer is looking.
 
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use crate::cuda::{Gpu, Grid, Kernel, apply, source, twin};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::xla::{Call, Device, DevicePointer, Host, Op, Pool};
 
 pub struct Fault;
 
-/// `Fault` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     output: DevicePointer,
     index: i64,
 }
 
 fn kernel() -> Kernel {
-    Kernel::new(source!("fault.cu"), "fault", &[DType::F32])
+    Kernel::new::<Parameters>(source!("fault.cu"), "fault", &[DType::F32])
 }
 
 impl Op for Fault {
     const NAME: &'static str = "fault";
 
-    /// Panics in the last of `size` tasks.
-    fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        let size = call.integer("size")? as usize;
-        pool.for_each(0..size, |task| assert!(task + 1 < size, "asked to fail"));
+    fn cpu(_: Call<Host>, _: &Pool) -> Result<()> {
         Ok(())
     }
 

@@ -2,22 +2,22 @@
 
 mod bits;
 mod encode;
+#[cfg(feature = "fault")]
 mod fault;
 mod pieces;
 mod quant;
+mod require;
+mod scan;
 mod sim;
 mod sparse;
 mod synapse;
 mod templates;
-mod threefry;
 
 use crate::xla::Target;
 
 pub static TARGETS: &[Target] = &[
-    Target::of::<sparse::Scatter>(),
-    Target::of::<sparse::Gather>(),
     Target::of::<sparse::Outer>(),
-    Target::of::<sparse::Indexed>(),
+    Target::of::<sparse::Multiply>(),
     Target::of::<sparse::OuterBatch>(),
     Target::of::<sparse::OuterView>(),
     Target::of::<synapse::Delay>(),
@@ -26,14 +26,20 @@ pub static TARGETS: &[Target] = &[
     Target::of::<synapse::LowRank>(),
     Target::of::<synapse::Procedural>(),
     Target::of::<encode::Round>(),
-    Target::of::<encode::Encode>(),
-    Target::of::<encode::Decode>(),
+    Target::of::<encode::Encode<false>>(),
+    Target::of::<encode::Encode<true>>(),
+    Target::of::<encode::Decode<false>>(),
+    Target::of::<encode::Decode<true>>(),
     Target::of::<encode::Delta>(),
     Target::of::<quant::Linear>(),
     Target::of::<bits::Pack>(),
     Target::of::<bits::Unpack>(),
     Target::of::<bits::Matmul>(),
+    Target::of::<scan::Scan<false>>(),
+    Target::of::<scan::Scan<true>>(),
     Target::of::<sim::Simulate>(),
     Target::of::<templates::Moments>(),
+    Target::of::<require::Require>(),
+    #[cfg(feature = "fault")]
     Target::of::<fault::Fault>(),
 ];

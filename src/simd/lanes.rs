@@ -30,24 +30,14 @@ pub trait Lanes: Copy {
     fn total(self, totals: Self::Totals) -> f32;
 }
 
-/// Work that is compiled once for each kind of lanes. `run`, and what it calls in its loops, must be
-/// `#[inline(always)]`.
+/// Work that is compiled once for each kind of lanes. `run`, and what it calls in its loops, must
+/// be `#[inline(always)]`.
 pub trait Task {
     fn run(self, lanes: impl Lanes);
 }
 
-pub fn with_lanes(task: impl Task, is_portable: bool) {
-    #[cfg(x86_features)]
-    if !is_portable && super::avx2::is_available() {
-        // SAFETY: the processor has just been found to have the features.
-        return unsafe { super::avx2::run(task) };
-    }
-    let _ = is_portable; // Other processors have no choice.
-    task.run(Portable);
-}
-
 #[derive(Clone, Copy)]
-struct Portable;
+pub struct Portable;
 
 impl Lanes for Portable {
     type Shorts = [i16; 16];

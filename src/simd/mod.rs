@@ -1,14 +1,16 @@
 //! Processor-level helpers for the CPU kernels, each with a portable path.
 
-#[cfg(x86_features)]
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 mod compress;
+mod dispatch;
 mod lanes;
 mod panel;
 mod popcount;
 
 pub use compress::{BLOCK, Layout, MOST_ASIDE, compress, set_aside};
-pub use lanes::{Lanes, Task, with_lanes};
+pub use dispatch::with_lanes;
+pub use lanes::{Lanes, Task};
 pub use panel::{PANEL_OUTPUTS, Panel};
 pub use popcount::{Line, MOST_LINES, Popcount};
 
@@ -17,13 +19,13 @@ use crate::dtype::Element;
 /// Starts loading the cache line of `value`.
 #[inline]
 pub fn prefetch<T>(value: &T) {
-    #[cfg(x86_features)]
+    #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has SSE, and a prefetch has no visible effect.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast());
     }
-    #[cfg(not(x86_features))]
+    #[cfg(not(target_arch = "x86_64"))]
     let _ = value;
 }
 
@@ -31,7 +33,7 @@ pub fn prefetch<T>(value: &T) {
 /// the closure and what it calls in its loops must be `#[inline(always)]`.
 #[inline]
 pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
-    #[cfg(x86_features)]
+    #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
         #[target_feature(enable = "avx2,f16c")]
         fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
@@ -46,7 +48,7 @@ pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
 /// The same with AVX-512 where the processor has it, for long runs of arithmetic on cached data.
 #[inline]
 pub fn vectorized_widely<R>(work: impl FnOnce() -> R) -> R {
-    #[cfg(x86_features)]
+    #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx512vl") && is_x86_feature_detected!("avx512bw") {
         #[target_feature(enable = "avx512vl,avx512bw")]
         fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
@@ -58,18 +60,38 @@ pub fn vectorized_widely<R>(work: impl FnOnce() -> R) -> R {
     vectorized(work)
 }
 
+/// Like `vectorized`, for work that needs `mul_add`. It is told whether it has AVX-512's registers.
+#[inline]
+pub fn vectorized_with_fma<R>(work: impl FnOnce(bool) -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        #[target_feature(enable = "avx2,fma")]
+        fn with_avx2<R>(work: impl FnOnce(bool) -> R) -> R {
+            work(false)
+        }
+        #[target_feature(enable = "avx512f")]
+        fn with_avx512<R>(work: impl FnOnce(bool) -> R) -> R {
+            work(true)
+        }
+        let is_wide = is_x86_feature_detected!("avx512f");
+        // SAFETY: the processor has just been found to have these features.
+        return unsafe { if is_wide { with_avx512(work) } else { with_avx2(work) } };
+    }
+    work(false)
+}
+
 /// The top bit of each of up to 64 bytes, which come in whole 16.
 #[inline(always)]
 pub fn top_bits(bytes: &[u8]) -> u64 {
     let mut mask = 0;
-    #[cfg(x86_features)]
+    #[cfg(target_arch = "x86_64")]
     for (i, some) in bytes.as_chunks::<16>().0.iter().enumerate() {
         use std::arch::x86_64::{_mm_loadu_si128, _mm_movemask_epi8};
         // SAFETY: every x86-64 processor has SSE2, and the array has 16 bytes.
         let bits = unsafe { _mm_movemask_epi8(_mm_loadu_si128(some.as_ptr().cast())) };
         mask |= (bits as u64) << (16 * i);
     }
-    #[cfg(not(x86_features))]
+    #[cfg(not(target_arch = "x86_64"))]
     for (i, &some) in bytes.as_chunks::<8>().0.iter().enumerate() {
         // The product moves them all into its top byte.
         let tops = u64::from_le_bytes(some) & 0x8080_8080_8080_8080;

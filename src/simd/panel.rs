@@ -1,4 +1,4 @@
-//! A block of the weights of many outputs, turned so that each has its own place in a vector.
+//! A block of the weights of many outputs, transposed so that each has its own place in a vector.
 
 use super::BLOCK;
 

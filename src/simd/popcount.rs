@@ -21,11 +21,11 @@ pub struct Popcount(Kind);
 #[derive(Clone, Copy)]
 enum Kind {
     Portable,
-    #[cfg(x86_features)]
+    #[cfg(target_arch = "x86_64")]
     Avx2,
-    #[cfg(x86_features)]
+    #[cfg(target_arch = "x86_64")]
     Avx512Bytes,
-    #[cfg(x86_features)]
+    #[cfg(target_arch = "x86_64")]
     Avx512,
 }
 
@@ -34,11 +34,11 @@ impl Popcount {
     pub fn available() -> impl Iterator<Item = Self> {
         let kinds = [
             (Kind::Portable, true),
-            #[cfg(x86_features)]
+            #[cfg(target_arch = "x86_64")]
             (Kind::Avx2, is_x86_feature_detected!("avx2")),
-            #[cfg(x86_features)]
+            #[cfg(target_arch = "x86_64")]
             (Kind::Avx512Bytes, is_x86_feature_detected!("avx512bw")),
-            #[cfg(x86_features)]
+            #[cfg(target_arch = "x86_64")]
             (Kind::Avx512, is_x86_feature_detected!("avx512vpopcntdq")),
         ];
         kinds.into_iter().filter_map(|(kind, is_present)| is_present.then_some(Self(kind)))
@@ -48,21 +48,21 @@ impl Popcount {
     #[inline]
     pub fn common<const R: usize>(self, a: [&[Line]; R], b: [&[Line]; 4]) -> [[u16; 4]; R] {
         debug_assert!(b[0].len() <= MOST_LINES);
-        #[cfg(x86_features)]
+        #[cfg(target_arch = "x86_64")]
         let counts =
             |rows: [u64; R]| rows.map(|row| std::array::from_fn(|j| (row >> (16 * j)) as u16));
         match self.0 {
             Kind::Portable => a.map(|a| b.map(|b| portable(a, b))),
-            #[cfg(x86_features)]
+            #[cfg(target_arch = "x86_64")]
             // SAFETY: `available` has found the feature.
             Kind::Avx2 => counts(unsafe { x86::avx2(a, b) }),
-            #[cfg(x86_features)]
+            #[cfg(target_arch = "x86_64")]
             // SAFETY: `available` has found a feature that includes AVX2.
             Kind::Avx512Bytes if b[0].len() < 4 => counts(unsafe { x86::avx2(a, b) }),
-            #[cfg(x86_features)]
+            #[cfg(target_arch = "x86_64")]
             // SAFETY: `available` has found the feature.
             Kind::Avx512Bytes => counts(unsafe { x86::avx512_bytes(a, b) }),
-            #[cfg(x86_features)]
+            #[cfg(target_arch = "x86_64")]
             // SAFETY: `available` has found the feature.
             Kind::Avx512 => counts(unsafe { x86::avx512(a, b) }),
         }
@@ -75,7 +75,7 @@ fn portable(a: &[Line], b: &[Line]) -> u16 {
 }
 
 /// Each gives a row's four counts as the 16-bit fields of a word, which are then added up together.
-#[cfg(x86_features)]
+#[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
     use std::mem::transmute;

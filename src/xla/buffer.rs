@@ -49,6 +49,10 @@ pub struct Input<'a, Memory>(pub(super) Buffer<'a, Memory>);
 pub struct Output<'a, Memory>(pub(super) Buffer<'a, Memory>);
 
 impl<'a, Memory> Buffer<'a, Memory> {
+    pub(super) fn empty(name: &'static str) -> Self {
+        Self { name, dtype: DType::I32, dims: &[0], address: 0, memory: PhantomData }
+    }
+
     /// # Safety
     /// `raw` must come from a call frame that lives for `'a`, with its buffers in `Memory`.
     pub(super) unsafe fn new(name: &'static str, raw: RawBuffer) -> Result<Self> {
@@ -116,9 +120,11 @@ impl<'a, Memory> Buffer<'a, Memory> {
             && (self.address == other.address || self.len() == 0)
     }
 
+    #[inline(always)]
     pub(super) fn overlaps(&self, other: &Self) -> bool {
         let end = |buffer: &Self| buffer.address + buffer.bytes();
-        self.address.max(other.address) < end(self).min(end(other))
+        self.address.min(other.address) > 0
+            && self.address.max(other.address) < end(self).min(end(other))
     }
 }
 
@@ -126,6 +132,10 @@ impl Buffer<'_, Host> {
     /// An aligned pointer to the elements that is never null, as an empty buffer's may be.
     fn elements<T: Element>(&self) -> Result<*mut T> {
         self.expect_dtype(&[T::DTYPE])?;
+        self.start()
+    }
+
+    fn start<T>(&self) -> Result<*mut T> {
         let pointer = match self.len() {
             0 => std::ptr::dangling_mut(),
             _ => self.address as *mut T,
@@ -153,6 +163,12 @@ impl<'a> Input<'a, Host> {
         // and `Call::buffers` has checked that no output overlaps them.
         Ok(unsafe { slice::from_raw_parts(self.elements()?, self.len()) })
     }
+
+    /// Its bytes, whatever its type.
+    pub fn raw(&self) -> Result<&'a [u8]> {
+        // SAFETY: the same.
+        Ok(unsafe { slice::from_raw_parts(self.start()?, self.bytes()) })
+    }
 }
 
 impl<'a> Output<'a, Host> {
@@ -160,6 +176,11 @@ impl<'a> Output<'a, Host> {
         // SAFETY: as for inputs; and the slice is unique, since each `Output` is made once,
         // overlaps no other buffer, and is consumed here.
         Ok(unsafe { slice::from_raw_parts_mut(self.elements()?, self.len()) })
+    }
+
+    pub fn into_raw(self) -> Result<&'a mut [u8]> {
+        // SAFETY: the same.
+        Ok(unsafe { slice::from_raw_parts_mut(self.start()?, self.bytes()) })
     }
 }
 

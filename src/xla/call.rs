@@ -65,7 +65,7 @@ impl<'a, Memory> Call<'a, Memory> {
         self.expect_counts(I + in_place, O)?;
         let inputs = self.read(inputs, |frame, i| shim::operand(frame, self.skipped + i))?;
         let outputs = self.read(outputs, shim::result)?;
-        self.check_aliasing(&inputs, &outputs, in_place)?;
+        self.check_aliasing(inputs.iter(), outputs.iter(), in_place)?;
         Ok((inputs.map(Input), outputs.map(Output)))
     }
 
@@ -84,8 +84,47 @@ impl<'a, Memory> Call<'a, Memory> {
         };
         let (inputs, outputs) =
             (list(inputs, self.skipped, shim::operand)?, list(outputs, 0, shim::result)?);
-        self.check_aliasing(&inputs, &outputs, in_place)?;
+        self.check_aliasing(inputs.iter(), outputs.iter(), in_place)?;
         Ok((inputs.into_iter().map(Input).collect(), outputs.into_iter().map(Output).collect()))
+    }
+
+    /// `buffers` for an op that has many, some of which may be left out. The attributes
+    /// `input_names` and `output_names` list those that are given, each followed by a space.
+    #[inline(always)]
+    pub fn by_name<const I: usize, const O: usize>(
+        self,
+        inputs: &[&'static str; I],
+        outputs: &[&'static str; O],
+        in_place: usize,
+    ) -> Result<Buffers<'a, Memory, I, O>> {
+        let mut inputs = array::from_fn(|k| Input(Buffer::empty(inputs[k])));
+        let mut outputs = array::from_fn(|k| Output(Buffer::empty(outputs[k])));
+        let read = self.fill("input_names", inputs.each_mut().map(|x| &mut x.0), shim::operand)?;
+        let written =
+            self.fill("output_names", outputs.each_mut().map(|x| &mut x.0), shim::result)?;
+        self.expect_counts(read + in_place, written)?;
+        self.check_aliasing(inputs.iter().map(|x| &x.0), outputs.iter().map(|x| &x.0), in_place)?;
+        Ok((inputs, outputs))
+    }
+
+    /// Those that are listed, which must be in order. Returns how many they are.
+    #[inline(always)]
+    fn fill<const N: usize>(
+        &self,
+        list: &str,
+        buffers: [&mut Buffer<'a, Memory>; N],
+        get: fn(&CallFrame, usize) -> RawBuffer,
+    ) -> Result<usize> {
+        let (mut rest, mut count) = (self.text(list), 0);
+        for buffer in buffers {
+            if let Some([b' ', after @ ..]) = rest.strip_prefix(buffer.name().as_bytes()) {
+                // SAFETY: it comes from this call's frame, whose buffers are in `Memory`.
+                *buffer = unsafe { Buffer::new(buffer.name(), get(self.frame, count)) }?;
+                (rest, count) = (after, count + 1);
+            }
+        }
+        ensure!(rest.is_empty(), "{list} has {:?} out of place", String::from_utf8_lossy(rest));
+        Ok(count)
     }
 
     fn expect_counts(&self, operands: usize, results: usize) -> Result<()> {
@@ -95,21 +134,26 @@ impl<'a, Memory> Call<'a, Memory> {
         Ok(())
     }
 
-    fn check_aliasing(
+    fn check_aliasing<'b>(
         &self,
-        inputs: &[Buffer<'a, Memory>],
-        outputs: &[Buffer<'a, Memory>],
+        inputs: impl Iterator<Item = &'b Buffer<'b, Memory>> + Clone,
+        outputs: impl Iterator<Item = &'b Buffer<'b, Memory>> + Clone,
         in_place: usize,
-    ) -> Result<()> {
-        for (i, output) in outputs.iter().enumerate() {
+    ) -> Result<()>
+    where
+        Memory: 'b,
+    {
+        for (i, output) in outputs.clone().enumerate() {
             let name = output.name();
             if i < in_place {
-                let place = self.skipped + inputs.len() + i;
+                let place = shim::operand_count(self.frame) - in_place + i;
                 let [initial] = self.read([name], |frame, _| shim::operand(frame, place))?;
                 ensure!(initial.is_same_array(output), "{name} must alias operand {place}");
             }
-            for other in inputs.iter().chain(&outputs[..i]) {
-                ensure!(!output.overlaps(other), "{name} must not overlap {}", other.name());
+            if output.len() > 0 {
+                let mut others = inputs.clone().chain(outputs.clone().take(i));
+                let other = others.find(|other| output.overlaps(other)).map(Buffer::name);
+                ensure!(other.is_none(), "{name} must not overlap {}", other.unwrap_or_default());
             }
         }
         Ok(())

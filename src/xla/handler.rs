@@ -9,9 +9,14 @@ use super::{Call, Device, Host, Pool};
 use crate::cuda::{Gpu, Kernel};
 use crate::error::{Error, Result, ensure};
 
+/// A hash of the sources, which each call carries. What a handler takes may change in any release.
+pub const RELEASE: &str = env!("JAX_OPS_RELEASE");
+
 /// An operation with a CPU and a CUDA implementation.
 pub trait Op {
     const NAME: &'static str;
+    /// Whether XLA may put its launches into a CUDA graph.
+    const IS_CAPTURABLE: bool = true;
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()>;
 
@@ -52,7 +57,7 @@ impl Target {
 unsafe extern "C" fn on_cpu<O: Op>(frame: *const CallFrame) -> *mut XlaError {
     // SAFETY: XLA passes a frame that is valid until the handler returns.
     let frame = unsafe { &*frame };
-    respond(frame, O::NAME, || {
+    respond::<O>(frame, || {
         // SAFETY: this handler is registered for the CPU, and makes one `Call`.
         O::cpu(unsafe { Call::new(frame) }, &Pool::new(frame))
     })
@@ -61,7 +66,7 @@ unsafe extern "C" fn on_cpu<O: Op>(frame: *const CallFrame) -> *mut XlaError {
 unsafe extern "C" fn on_cuda<O: Op>(frame: *const CallFrame) -> *mut XlaError {
     // SAFETY: XLA passes a frame that is valid until the handler returns.
     let frame = unsafe { &*frame };
-    respond(frame, O::NAME, || {
+    respond::<O>(frame, || {
         let mut stream = 0;
         ensure!(shim::stream(frame, &mut stream), "XLA gave no CUDA stream");
         // SAFETY: the stream is XLA's for this call, and the `Gpu` does not outlive the call.
@@ -71,17 +76,37 @@ unsafe extern "C" fn on_cuda<O: Op>(frame: *const CallFrame) -> *mut XlaError {
     })
 }
 
-fn respond(frame: &CallFrame, op: &str, run: impl FnOnce() -> Result<()>) -> *mut XlaError {
-    if shim::answer_metadata_query(frame) {
+fn respond<O: Op>(frame: &CallFrame, run: impl FnOnce() -> Result<()>) -> *mut XlaError {
+    if shim::answer_metadata_query(frame, O::IS_CAPTURABLE) {
         return ptr::null_mut();
     }
-    let outcome = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Err(Error::bug(format_args!("panic: {text}")))
+    let outcome = check_release(frame).and_then(|()| {
+        caught(run).map_err(|error| error.within(format_args!("jax_ops {}", O::NAME)))
     });
     match outcome {
         Ok(()) => ptr::null_mut(),
-        Err(error) => shim::make_error(frame, error.code as i32, &format!("jax_ops {op}: {error}")),
+        Err(error) => shim::make_error(frame, error.code as i32, &error.to_string()),
     }
+}
+
+fn check_release(frame: &CallFrame) -> Result<()> {
+    ensure!(
+        shim::text_attribute(frame, "release") == RELEASE.as_bytes(),
+        "this program was exported with another release of jax-ops. Export it again"
+    );
+    Ok(())
+}
+
+fn caught(run: impl FnOnce() -> Result<()>) -> Result<()> {
+    catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Err(Error::bug(format_args!("panic: {text}")))
+    })
+}
+
+#[test]
+fn a_panic_becomes_an_error() {
+    let message = caught(|| panic!("row {}", 3)).unwrap_err().to_string();
+    assert!(message.starts_with("panic: row 3") && message.contains("please report"));
 }

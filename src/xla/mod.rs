@@ -2,6 +2,7 @@
 
 mod buffer;
 mod call;
+mod fork;
 mod handler;
 mod lockstep;
 mod pool;
@@ -11,7 +12,7 @@ mod tiles;
 
 pub use buffer::{Buffer, Device, DevicePointer, Host, Input, MAX_AXIS, Output};
 pub use call::Call;
-pub use handler::{Op, Target};
+pub use handler::{Op, RELEASE, Target};
 pub use pool::Pool;
 pub use relaxed::Relaxed;
 pub use tiles::{Tile, tiles};

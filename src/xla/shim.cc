@@ -27,9 +27,10 @@ RawBuffer describe(const void* opaque) {
 
 template <class T>
 const T* attribute(const CallFrame& frame, rust::Str name, XLA_FFI_AttrType type) {
+  const std::string_view wanted(name.data(), name.size());
   for (int64_t i = 0; i < frame.attrs.size; ++i) {
     const XLA_FFI_ByteSpan& key = *frame.attrs.names[i];
-    if (std::string_view(key.ptr, key.len) != std::string_view(name.data(), name.size())) continue;
+    if (std::string_view(key.ptr, key.len) != wanted) continue;
     return frame.attrs.types[i] == type ? static_cast<const T*>(frame.attrs.attrs[i]) : nullptr;
   }
   return nullptr;
@@ -37,7 +38,7 @@ const T* attribute(const CallFrame& frame, rust::Str name, XLA_FFI_AttrType type
 
 }  // namespace
 
-bool answer_metadata_query(const CallFrame& frame) noexcept {
+bool answer_metadata_query(const CallFrame& frame, bool is_capturable) noexcept {
   auto* extension = frame.extension_start;
   if (extension == nullptr || extension->type != XLA_FFI_Extension_Metadata) return false;
 
@@ -46,7 +47,7 @@ bool answer_metadata_query(const CallFrame& frame) noexcept {
   auto* metadata = reinterpret_cast<XLA_FFI_Metadata_Extension*>(extension)->metadata;
   metadata->api_version = {XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, XLA_FFI_API_MAJOR,
                            std::min(XLA_FFI_API_MINOR, runtime)};
-  metadata->traits = XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE;
+  metadata->traits = is_capturable ? XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE : 0;
   return true;
 }
 

@@ -15,7 +15,7 @@ using XlaError = XLA_FFI_Error;
 struct RawBuffer;
 struct Job;
 
-bool answer_metadata_query(const CallFrame& frame) noexcept;
+bool answer_metadata_query(const CallFrame& frame, bool is_capturable) noexcept;
 bool is_execute_stage(const CallFrame& frame) noexcept;
 XlaError* make_error(const CallFrame& frame, int32_t code, rust::Str message) noexcept;
 

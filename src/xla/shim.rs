@@ -1,6 +1,6 @@
 //! The declarations that Rust and `shim.cc` share.
 
-use super::pool::{Job, run_job};
+use super::fork::{Job, run_job};
 
 pub use ffi::*;
 
@@ -28,7 +28,7 @@ mod ffi {
         type XlaError;
 
         /// Returns whether the call was XLA's query for the handler's version and traits.
-        fn answer_metadata_query(frame: &CallFrame) -> bool;
+        fn answer_metadata_query(frame: &CallFrame, is_capturable: bool) -> bool;
         fn is_execute_stage(frame: &CallFrame) -> bool;
         fn make_error(frame: &CallFrame, code: i32, message: &str) -> *mut XlaError;
 

@@ -52,9 +52,9 @@ def test_integers_alone_give_int32_even_under_grad(rng):
     assert_equal(y, sign(x) @ sign(w).T)
 
 
-def test_nan_counts_as_negative_and_passes_no_gradient():
+def test_infinity_has_a_sign_and_passes_no_gradient():
     layer = lambda x: jo.binary_linear(x, np.ones((1, 3)))[0]
-    y, gradient = jax.value_and_grad(layer)(jnp.array([np.nan, np.inf, 0.5]))
+    y, gradient = jax.value_and_grad(layer)(jnp.array([-np.inf, np.inf, 0.5]))
     assert y == 1
     assert_equal(gradient, [0, 0, 1])
 

@@ -137,6 +137,8 @@ def test_no_operand_is_unpacked(k, copies):
 
 
 @large
+# On CPU all paths share the code that places results.
+@pytest.mark.parametrize("path", TIERS if "wgmma" in TIERS else ["chosen"], indirect=True)
 def test_the_last_of_2_to_the_31_results_arrives(path):
     a, b = np.zeros((2**15 + 1, 1), np.uint32), np.zeros((2**16, 1), np.uint32)
     a[-1], b[-1] = 7, 7

@@ -1,5 +1,6 @@
 """Cases of spike encoding and INT8 quantization."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -82,8 +83,8 @@ ENCODING_CASES = [
     ),
     scaled_case(
         "dequantize",
-        lambda w: jo.quantize_int8(w, 4).dequantize(w.dtype),
-        dense_int8,
+        lambda w: jo.quantize_int8(jax.lax.stop_gradient(w), 4).dequantize(w.dtype),
+        lambda w: jax.lax.stop_gradient(dense_int8(w)),
         floats(2, 8),
         has_exact_derivative=False,
     ),

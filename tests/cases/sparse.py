@@ -117,8 +117,6 @@ def delayed_case(name, batch, **options):
 
     def op(data, indices, indptr, delays, ring, step, s):
         W = jo.CSR((data, indices, indptr), shape=SHAPE)
-        # `prepare` moves entries, and their delays must follow.
-        delays = jo.CSR((delays, indices, indptr), shape=SHAPE).data
         arrived, ring = jo.take_arrivals(jo.deliver_delayed(ring, step, s, W, delays), step)
         return ring + jnp.sin(arrived)[..., None, :]
 
@@ -181,9 +179,10 @@ SPARSE_CASES += [
     with_unit_weights(low_rank_case("low rank @ s", right, (COLUMNS,))),
 ]
 SPARSE_CASES += [
-    prepared(case, deterministic=i % 2 == 0)
+    prepared(case, deterministic=i % 2 == 1)
     for i, case in enumerate(SPARSE_CASES)
-    if not case.name.startswith("event_")  # These take arrays, not a matrix.
+    # Those of `event_` take arrays, and only a GPU has kernels for deterministic matrices.
+    if not case.name.startswith("event_") and (i % 2 == 0 or jax.default_backend() != "cpu")
 ]
 
 

@@ -28,10 +28,9 @@ def test_latency_code_fires_once_and_sooner_for_more():
     assert np.argwhere(train).tolist() == [[0, 0, 0], [3, 0, 1], [10, 1, 0]]
 
 
-def test_traced_intensities_saturate():
-    x = np.float32([-1, 2, np.nan])
-    assert_equal(jax.jit(lambda x: jo.rate_code(KEY, x, 2))(x), [[0, 1, 0], [0, 1, 0]])
-    assert_equal(jax.jit(lambda x: jo.latency_code(x, 2))(x), [[0, 1, 0], [0, 0, 0]])
+def test_a_nan_among_millions_of_intensities_is_found():
+    with pytest.raises(ValueError, match=r"x\[7\] is nan"):
+        jo.latency_code(jnp.zeros(1 << 22).at[7].set(np.nan), 2)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The five codings against a reference that spells each count out."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_ops as jo
-from tests.support import assert_equal, large, raises_each
+from tests.support import RUN_TIME_ERROR, assert_equal, large, raises_each
 
 CODINGS = ["binary", "ternary", "bitwise", "signed_bitwise", "twos_complement"]
 every_coding = pytest.mark.parametrize("coding", CODINGS)
@@ -44,12 +46,13 @@ def limits(coding, steps):
 
 
 def check_round_trip(counts, coding, steps):
-    @jax.jit
-    def run(counts):
-        trains = [jo.encode_spikes(counts, coding, steps, packed=flag) for flag in (False, True)]
+    @partial(jax.jit, static_argnums=1)
+    def run(counts, overflow):
+        encode = partial(jo.encode_spikes, counts, coding, steps, overflow=overflow)
+        trains = encode(), encode(packed=True)
         return trains, [jo.decode_spikes(train, coding, counts.shape[-1]) for train in trains]
 
-    (plain, words), decoded = run(counts)
+    (plain, words), decoded = run(counts, "saturate")
     assert [x.dtype for x in (plain, words, *decoded)] == [np.int8, np.uint32, np.int32, np.int32]
     fitting = np.clip(counts.astype(np.int64), *limits(coding, steps))
     train = expected_train(fitting, coding, steps)
@@ -57,6 +60,13 @@ def check_round_trip(counts, coding, steps):
     assert_equal(words, packed(train, coding))
     for result in decoded:
         assert_equal(result, fitting)
+    for got, expected in zip(
+        run(fitting.astype(counts.dtype), "raise")[0], (plain, words), strict=True
+    ):
+        assert_equal(got, expected)
+    if (fitting != counts).any():
+        with pytest.raises(RUN_TIME_ERROR, match=r"INVALID_ARGUMENT.*counts"):
+            jax.block_until_ready(run(counts, "raise"))
 
 
 @pytest.mark.parametrize(
@@ -127,16 +137,36 @@ def test_steps_needed_for_the_most_negative_counts():
     assert jo.steps_needed([INT32.min], "ternary") == INT32.max
 
 
-def test_a_traced_count_that_does_not_fit_saturates(x64):
-    through = jax.jit(lambda c: jo.decode_spikes(jo.encode_spikes(c, "bitwise", 3), "bitwise"))
+def test_a_traced_count_that_does_not_fit_can_saturate(x64):
+    encode = partial(jo.encode_spikes, coding="bitwise", steps=3, overflow="saturate")
+    through = jax.jit(lambda c: jo.decode_spikes(encode(c), "bitwise"))
     assert through(9) == through(2**32 + 1) == through(np.uint64(2**63)) == 7
 
 
-def test_decoding_saturates_and_ignores_padding(lowering):
-    ones = np.ones((40, 1), np.int8)
-    assert jo.decode_spikes(ones, "bitwise") == INT32.max
-    assert jo.decode_spikes(-ones, "signed_bitwise") == INT32.min
-    assert jo.decode_spikes(np.eye(40, 1, dtype=bool), "twos_complement") == INT32.min
+@pytest.mark.parametrize(
+    ("coding", "count"),
+    [("bitwise", INT32.max)]
+    + [(c, n) for c in ("signed_bitwise", "twos_complement") for n in (INT32.min, INT32.max)],
+)
+def test_a_long_train_decodes_to_the_ends_of_int32_and_no_further(lowering, coding, count):
+    def train(count):
+        if coding == "twos_complement":
+            return np.int8([count >> bit & 1 for bit in reversed(range(70))])
+        return np.int8([np.sign(count) * (abs(count) >> bit & 1) for bit in reversed(range(70))])
+
+    decode = lambda train: jo.decode_spikes(train, coding)
+    assert decode(train(count)) == jax.jit(decode)(train(count)) == count
+    for beyond in count + (1 if count > 0 else -1), count << 32:
+        for function in decode, jax.jit(decode):
+            with pytest.raises(RUN_TIME_ERROR, match="beyond int32"):
+                function(train(beyond)).block_until_ready()
+
+
+def test_spikes_of_both_signs_may_pass_int32_on_their_way():
+    assert jo.decode_spikes(np.int8([1] + [0] * 30 + [-1]), "signed_bitwise") == INT32.max
+
+
+def test_decoding_ignores_padding(lowering):
     assert_equal(
         jo.decode_spikes(np.full((2, 3, 1), 2**32 - 1, np.uint32), "binary", 5), np.full((3, 5), 2)
     )

@@ -43,6 +43,9 @@ class Draw:
             dtypes = ANY
         if self.rng.random() < 0.04:
             shape = tuple(self.pick(SIZES) for _ in range(self.rng.integers(4)))
+        return self.fitting(dtypes, *shape)
+
+    def fitting(self, dtypes, *shape):
         self.arrays.append(self.values(np.dtype(self.pick(dtypes)), shape))
         return self.arrays[-1] if self.given is None else self.given[len(self.arrays) - 1]
 
@@ -59,7 +62,14 @@ class Draw:
 
     def arrays_of_matrix(self, dtypes=NUMBERS):
         data = self(dtypes, *self.pick([(), (self.entries,), (self.entries,)]))
-        return data, self(INTEGERS, self.entries), self(INTEGERS, self.m + 1)
+        indices, indptr = self(INTEGERS, self.entries), self(INTEGERS, self.m + 1)
+        # Most must be sound, or no kernel would read them.
+        is_sound = self.pick([True, True, False]) and indptr.ndim == 1 and indptr.dtype in INTEGERS
+        return (
+            data,
+            indices,
+            jnp.sort(indptr.astype(int).clip(0, self.entries)) if is_sound else indptr,
+        )
 
     def matrix(self, dtypes=NUMBERS):
         W = jo.CSR(self.arrays_of_matrix(dtypes), shape=(self.m, self.n))
@@ -104,6 +114,13 @@ def templates(d):
     return jo.spike_templates(
         traces, *spikes, 3, d.pick([0, 2]), d.pick([0, 1, 3]), channels, align=align
     )
+
+
+def recurrence(d):
+    # Arrays that do not fit would be an error in the step itself, which is JAX's to word.
+    W, xs = d.fitting(NUMBERS, d.m, d.m), d.fitting(NUMBERS, d.n, *d.batch, d.m)
+    step = lambda v, x: ((jnp.maximum(v @ W, x) * x).astype(v.dtype), v)
+    return jo.scan(step, d.fitting(NUMBERS, *d.batch, d.m), xs)
 
 
 def packed_train(d):
@@ -156,14 +173,24 @@ CALLS = {
     "shift_counts": lambda d: jo.shift_counts(d(INTEGERS, d.m), d.pick(["offset", "half_up"])),
     "steps_needed": lambda d: jo.steps_needed(d(INTEGERS, d.m), d.pick(CODINGS)),
     "encode_spikes": lambda d: jo.encode_spikes(
-        d(INTEGERS, *d.batch, d.m), d.pick(CODINGS), d.n, packed=d.pick([False, True])
+        d(INTEGERS, *d.batch, d.m),
+        d.pick(CODINGS),
+        d.n,
+        packed=d.pick([False, True]),
+        overflow=d.pick(["raise", "saturate"]),
     ),
     "decode_spikes": lambda d: jo.decode_spikes(d(INTEGERS, d.n, *d.batch, d.m), d.pick(CODINGS)),
     "decode_spikes, packed": packed_train,
     "rate_code": lambda d: jo.rate_code(jax.random.key(0), d(NUMBERS, d.m), d.n),
     "latency_code": lambda d: jo.latency_code(d(NUMBERS, d.m), d.n),
     "delta_code": lambda d: jo.delta_code(d(NUMBERS, d.n, *d.batch, d.m), d(FLOATS, d.m)),
-    "quantize_int8": lambda d: jo.quantize_int8(d(NUMBERS, *d.batch, d.m), d.n).dequantize(),
+    "bin_events": lambda d: jo.bin_events(
+        abs(d(NUMBERS, *d.batch, d.entries)), d(INTEGERS, *d.batch, d.entries) % 3, d.n, d.m, 0.5
+    ),
+    "scan": recurrence,
+    "quantize_int8": lambda d: jo.quantize_int8(
+        jax.lax.stop_gradient(d(NUMBERS, *d.batch, d.m)), d.n
+    ).dequantize(),
     "fake_quantize_int8": lambda d: jo.fake_quantize_int8(d(NUMBERS, *d.batch, d.m), d.n),
     "int8_matmul": lambda d: jo.int8_matmul(d(NUMBERS, *d.batch, d.m), d.weights()),
     "spike_linear": lambda d: jo.spike_linear(
@@ -197,7 +224,7 @@ def with_gradients(function, arrays):
 
 
 def attempt(name, seed):
-    """Whether the op took the call. It may refuse only while tracing, and in its own words."""
+    """Whether the op took the call. It may refuse only in its own words."""
     first = Draw(seed)
     x64 = first.pick([False, True])
 
@@ -217,9 +244,13 @@ def attempt(name, seed):
                 return False
             raise
         run = jax.jit(call if name == "the engine" else lambda xs: with_gradients(call, xs))
-        jax.block_until_ready(run(first.arrays))
-        for _ in range(5):
-            jax.block_until_ready(run([first.values(x.dtype, x.shape) for x in first.arrays]))
+        others = ([first.values(x.dtype, x.shape) for x in first.arrays] for _ in range(5))
+        for arrays in first.arrays, *others:
+            try:
+                jax.block_until_ready(run(arrays))
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if "INVALID_ARGUMENT: jax_ops " not in str(error):
+                    raise
     return True
 
 

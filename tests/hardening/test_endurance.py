@@ -24,7 +24,7 @@ def test_arbitrary_calls_run_or_are_refused(python, part):
     assert ran > tried / 2
 
 
-def test_eight_threads_compile_and_call_every_op_at_once(rng, quick_compiles):
+def test_eight_threads_compile_and_call_every_op_at_once(rng):
     # The prepared cases patch a class as they are traced, so only one thread may do that.
     jobs = [(case, [case.draw(rng) for _ in range(8)]) for case in CASES]
     ops = [jax.jit(case.op).trace(*each[0]) for case, each in jobs]

@@ -57,6 +57,19 @@ def poisson(events):
     return sim.Network([own := cells()], inputs=[sim.Poisson(own, events * 1000.0, 1.0)], dt=1)
 
 
+def drawing(count):
+    class Drawing(sim.Neuron):
+        def initial(self):
+            return {"v": 0.0}
+
+        def update(self, state, drive, clock):
+            for _ in range(count):
+                v = clock.uniform()
+            return {"v": v}, False
+
+    return sim.Network([sim.Population("cells", 1, Drawing())]).init(jax.random.key(0))
+
+
 def recording(neurons):
     with jo.io.SpireWriter("limit.spire", neurons):
         pass
@@ -78,6 +91,8 @@ CALLS = {
     "Slots times targets of a ring": lambda n: jo.take_arrivals(floats(1, n), 0),
     "Steps of a train": lambda n: jo.encode_spikes(integers(), "binary", n),
     "Elements of a train": lambda n: jo.encode_spikes(integers(n), "binary", 1),
+    "Steps of `bin_events`": lambda n: jo.bin_events(floats(1), integers(1), n, 1, 1.0),
+    "Steps times units of `bin_events`": lambda n: jo.bin_events(floats(1), integers(1), 1, n, 1.0),
     "Inputs of an INT8 layer": lambda n: layer(inputs=n),
     "Outputs of an INT8 layer": lambda n: layer(outputs=n),
     "Rows in a call of an INT8 layer": lambda n: layer(rows=n),
@@ -95,6 +110,7 @@ CALLS = {
     ),
     "Probes of a `run`": lambda n: run(1, lambda cells: [sim.Counts(cells)] * n),
     "Mean Poisson events in a step, for each input": poisson,
+    "Random numbers that a model draws in a step": drawing,
     "Steps of a `run`": run,
     "Bytes that a `run` records": lambda n: run(-(-n // 16), sim.Spikes),
     "Neurons in a `Partition`": lambda n: jo.parallel.Partition(mesh_of(n=2), "n", n),

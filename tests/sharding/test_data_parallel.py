@@ -17,8 +17,6 @@ from tests.cases.transforms import stack, value_and_gradients
 from tests.sharding.meshes import collectives, each_axis_type, mesh_of, placed
 from tests.support import assert_close, assert_equal, random_matrix, random_spikes
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def run_without_gathering(function, *args):
     mesh = getattr(getattr(args[-1], "sharding", None), "mesh", None)
@@ -63,7 +61,7 @@ def delayed(W, x):
 
 def round_trip(coding, packed):
     def run(W, x):
-        train = jo.encode_spikes(jo.dynamic_spikes(x)[0], coding, 9, packed=packed)
+        train = jo.encode_spikes(jo.dynamic_spikes(x)[0], coding, 15, packed=packed)
         return x * jo.decode_spikes(train, coding, 40)
 
     return run
@@ -80,6 +78,12 @@ def templates(W, x):
 
 # Each takes a 40 x 5 matrix and `[3, 8, 40]`, where only the second axis is sharded. Sums are kept
 # small: the loss takes their sine, and near 100, f32 rounding alone would use up the tolerance.
+def quantized(W, group):
+    """Its scales carry a derivative."""
+    Q = jo.quantize_int8(jax.lax.stop_gradient(W.data.reshape(3, 40)), group)
+    return jo.QuantizedInt8(Q.values, Q.scales * (1 + W.data[0] ** 2), group)
+
+
 TIME_MAJOR = {
     "s @ W": lambda W, x: jo.spike(x) @ W,
     "W @ s": lambda W, x: W.T @ x[..., None],
@@ -97,10 +101,8 @@ TIME_MAJOR = {
     "latency_code": lambda W, x: (jo.latency_code(abs(x) % 1, 3) @ W).sum(0),
     "rate_code": lambda W, x: (jo.rate_code(jax.random.key(0), abs(x) % 1, 3) @ W).sum(0),
     "fake_quantize_int8": lambda W, x: jo.fake_quantize_int8(x, 16),
-    "int8_matmul": lambda W, x: jo.int8_matmul(x, jo.quantize_int8(W.data.reshape(3, 40), 16)),
-    "spike_linear": lambda W, x: jo.spike_linear(
-        x, jo.quantize_int8(W.data.reshape(3, 40)), W.data[:3]
-    ),
+    "int8_matmul": lambda W, x: jo.int8_matmul(x, quantized(W, 16)),
+    "spike_linear": lambda W, x: jo.spike_linear(x, quantized(W, 128), W.data[:3]),
     "unpack_bits": lambda W, x: x * jo.unpack_bits(jo.pack_bits(x), 40),
     "binary_linear": lambda W, x: jo.binary_linear(x, W.data.reshape(3, 40)),
     "segment_moments": lambda W, x: jo.segment_moments(x, (x > 0).astype(int), 2).std(),
@@ -272,3 +274,20 @@ def test_a_sweep_of_the_engine_stays_sharded(kind, W):
     got = run_without_gathering(jax.vmap(spikes), placed(drives, mesh_of(kind, data=4), "data"))
     assert np.asarray(got).any()
     assert_equal(got, np.stack(list(map(jax.jit(spikes), drives))))
+
+
+@each_axis_type
+def test_a_network_is_built_and_run_in_shard_map_under_a_mesh(kind):
+    def counts(drives):
+        cells = sim.Population("cells", 40, sim.LIF())
+        W = jo.connect.fixed_probability(key, (40, 40), 0.2, 0.5)
+        link = sim.Projection(cells, cells, W, delay=np.linspace(0.1, 1, W.nnz))
+        network = sim.Network([cells], [link], [sim.Constant(cells, drives[0])])
+        return network.run(network.init(), 300, sim.Counts(cells))[1][None]
+
+    key, drives = jax.random.key(0), np.linspace(30, 90, 4, dtype=np.float32)
+    expected = np.concatenate([counts(drive[None]) for drive in drives])
+    with jax.set_mesh(mesh := mesh_of(kind, data=4)):
+        sharded = jax.shard_map(counts, in_specs=P("data"), out_specs=P("data"))
+        assert_equal(jax.jit(sharded)(placed(drives, mesh, "data")), expected)
+    assert expected.any()

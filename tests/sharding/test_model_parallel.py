@@ -57,7 +57,7 @@ def skewed(rng, neurons, entries):
     [(1, 1, 4), (33, 0, 3), (128, 900, 4), (1001, 30_000, 4), (70, 99, 1)],
 )
 @pytest.mark.parametrize("is_shared", [False, True])
-def test_products_equal_scipy(rng, quick_compiles, neurons, entries, devices, is_shared):
+def test_products_equal_scipy(rng, neurons, entries, devices, is_shared):
     W, spikes = skewed(rng, neurons, entries), random_spikes(rng, (2, neurons), rate=0.6)
     W = W.with_data(0.5) if is_shared else W
     partition = Partition.balanced(mesh_of(n=devices), "n", [W])
@@ -68,7 +68,7 @@ def test_products_equal_scipy(rng, quick_compiles, neurons, entries, devices, is
 
 
 @each_axis_type
-def test_every_source_of_a_matrix_on_a_mesh_of_two_axes(rng, quick_compiles, kind):
+def test_every_source_of_a_matrix_on_a_mesh_of_two_axes(rng, kind):
     W, spikes = skewed(rng, 100, 900), random_spikes(rng, 100)
     partition, whole = Partition(mesh_of(kind, data=2, n=2), "n", 100), W.to_scipy_sparse()
     for source in W.T.tocsr().T, whole.tocoo(), lambda start, stop: whole[:, start:stop]:
@@ -98,7 +98,7 @@ def test_loads_and_round_trips(rng):
 
 @each_axis_type
 @pytest.mark.parametrize("is_shared", [False, True])
-def test_training_gives_the_gradients_of_one_device(rng, quick_compiles, kind, is_shared):
+def test_training_gives_the_gradients_of_one_device(rng, kind, is_shared):
     W = random_matrix(rng, rng.poisson(8, 150), 150)
     W, inputs = (
         W.with_data(0.05 if is_shared else W.data / 8),
@@ -133,7 +133,7 @@ def test_training_gives_the_gradients_of_one_device(rng, quick_compiles, kind, i
 
 
 @pytest.mark.parametrize("is_prepared", [False, True])
-def test_delays_and_plasticity_take_a_devices_own_columns(rng, quick_compiles, is_prepared):
+def test_delays_and_plasticity_take_a_devices_own_columns(rng, is_prepared):
     W, spikes = skewed(rng, 100, 3000), random_spikes(rng, 100)
     partition = Partition(mesh_of(n=4), "n", 100)
     sharded = partition.split_matrix(W).prepare() if is_prepared else partition.split_matrix(W)

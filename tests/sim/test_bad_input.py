@@ -21,11 +21,6 @@ def run(steps=1, record=None, network=NETWORK):
     return network.run(network.init(), steps, record)
 
 
-def driven(current):
-    network = sim.Network([CELLS], inputs=[sim.Constant(CELLS, current)])
-    return run(network=network)[0].variables["cells"]["v"].sum()
-
-
 class Forgetful(sim.LIF):
     def update(self, state, drive, clock):
         return {"v": state["v"]}, False
@@ -93,7 +88,9 @@ test_errors = raises_each(
             "currents['cells'] must have shape": lambda: NETWORK.step(
                 NETWORK.init(), {"cells": [1, 2]}
             ),
-            "run allows 4096": lambda: run(network=sim.Network([CELLS.replace(neuron=Endless())])),
+            "more than 4096 operations": lambda: run(
+                network=sim.Network([CELLS.replace(neuron=Endless())])
+            ),
             "must be square": lambda: sim.Reservoir(jo.CSR.fromdense(np.ones((2, 3)))),
             "leak is 2.0": lambda: sim.Reservoir(W, leak=2),
             "inputs must have shape (ticks, 3)": lambda: RESERVOIR.run(RESERVOIR.init(), [1, 2, 3]),
@@ -104,7 +101,7 @@ test_errors = raises_each(
         },
         TypeError: {
             "got the class LIF": lambda: sim.Population("cells", 3, sim.LIF),
-            "W must be a jax_ops.CSR": lambda: sim.Projection(CELLS, CELLS, np.eye(3)),
+            "W must be a jax_ops.CSR": lambda: sim.Projection(CELLS, CELLS, np.ones(3)),
             "not both": lambda: linked(delay=1, delay_steps=1),
             "delay_steps must be integers": lambda: linked(delay_steps=1.5),
             "give the network a max_delay": lambda: jax.jit(lambda d: linked(delay=d))(1.0),
@@ -121,6 +118,5 @@ test_errors = raises_each(
                 network=sim.Network([CELLS.replace(neuron=Forgetful())])
             ),
         },
-        NotImplementedError: {"run has no derivative": lambda: jax.grad(driven)(1.0)},
     }
 )

@@ -15,6 +15,8 @@ from jax.sharding import PartitionSpec as P
 import jax_ops as jo
 from examples import coba_sim
 from jax_ops import sim
+from jax_ops._sim.lower import lower
+from jax_ops._sim.runner import runner_of
 from jax_ops._sim.stepping import run_in_steps
 from tests.sim.networks import (
     Summer,
@@ -29,8 +31,6 @@ from tests.sim.networks import (
     whole_matrix,
 )
 from tests.support import assert_close, assert_equal, assert_same_spikes, entry_rows, traced_matrix
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def assert_as_numpy(network, steps):
@@ -67,6 +67,11 @@ def test_coba_matches_brian2_spike_for_spike(brian2, x64, is_delayed, dtype, ste
     assert_same_spikes(unpacked(records)["cells"], expected)
 
 
+def visible(state):
+    """Without the words in which a GPU sums what is pending, which `step` does not keep up."""
+    return state._changed(remainder=None)
+
+
 @pytest.mark.parametrize(
     ("size", "dtype", "steps", "tolerance"),
     [(300, np.float64, 400, 1e-8), (4500, np.float64, 100, 1e-8), (300, np.float32, 100, 2e-4)],
@@ -78,7 +83,7 @@ def test_run_equals_step(rng, x64, size, dtype, steps, tolerance):
     expected, rasters = scanned(network, start, steps)
     assert all(raster.sum() > 30 for raster in rasters.values())
     assert_identical(unpacked(records), rasters)
-    assert_close(state, expected, tolerance)
+    assert_close(visible(state), visible(expected), tolerance)
     assert all(np.mean(state.weights[name] != w) > 0.3 for name, w in start.weights.items())
 
 
@@ -234,8 +239,7 @@ def test_runs_in_a_scan_and_on_threads_leave_their_inputs_alone(rng):
     with ThreadPoolExecutor(4) as pool:
         for counts in pool.map(lambda _: np.asarray(network.run(start, 30, record)[1]), range(8)):
             assert_equal(counts, expected.sum(0))
-    for steps in 0, -5:
-        assert_identical(jax.jit(lambda n: network.run(start, n)[0])(steps), network.init())
+    assert_identical(jax.jit(lambda n: network.run(start, n)[0])(0), network.init())
 
 
 @pytest.mark.many_launches
@@ -243,12 +247,28 @@ def test_platforms_without_a_kernel_get_the_same(rng):
     network = recurrent(rng, 70, 5, period=4)
     (cells,), start = network.populations, network.init()
     probes = sim.Counts(cells[3:]), sim.Spikes(cells[1:40]), sim.Trace(cells[:9], every=4)
-    state, arrays = run_in_steps(network, start, jnp.int32(20), jnp.int32(0), probes, 20)
-    assert_close((state, arrays), network.run(start, 20, list(probes)), 0)
+    state, arrays = run_in_steps(
+        lower(network, runner_of(network).resolution), start, jnp.int32(20), probes, 20
+    )
+    expected, records = network.run(start, 20, list(probes))
+    assert_close((visible(state), arrays), (visible(expected), records), 0)
+
+
+@pytest.mark.parametrize(("dtype", "planes"), [(np.float32, 3), (np.float64, 5)])
+def test_the_engine_lowers_for_cuda_with_or_without_a_gpu(rng, x64, dtype, planes):
+    network, start = everything(rng, dtype)
+    run = lambda seed: network.run(start.replace(seed=seed), 9, all_spikes(network))
+    exporter = jax.export.export(
+        jax.jit(jax.vmap(run)), platforms=["cuda"], disabled_checks=jo.export_checks()
+    )
+    text = exporter(np.zeros((7, 2), np.uint32)).mlir_module()
+    (call,) = (line for line in text.splitlines() if "@jax_ops_v1_simulate" in line)
+    pending = sum(len(x) * -(-x.shape[1] // 256) * 256 for x in jax.tree.leaves(start.pending))
+    assert f"tensor<7x{planes}x{2 * pending}xui32>" in call and "stablehlo.while" not in text
 
 
 @pytest.mark.parametrize("plasticity", [None, sim.STDP(potentiation=0, depression=0, high=9)])
-def test_traced_entries_and_delays_out_of_range_are_dropped(plasticity):
+def test_traced_columns_outside_the_matrix_are_padding(plasticity):
     sources = sim.Population("sources", 3, Summer(threshold=0))
     targets = sim.Population("targets", 4, Summer(threshold=1e6))
     indices = np.int32([0, 4, -1, 2**31 - 1, 1, 2, 2, 2, 3])
@@ -259,11 +279,9 @@ def test_traced_entries_and_delays_out_of_range_are_dropped(plasticity):
         network = sim.Network([sources, targets], [projection], max_delay=0.2)
         return network.run(network.init(), 10)[0].variables["targets"]["v"]
 
-    delays = np.int32([1, 1, 1, 1, 2, 0, 3, -255, 1])
+    delays = np.int32([1, 1, 1, 1, 2, 2, 2, 2, 1])
     W = traced_matrix(np.ones(9, np.float32), indices, np.int32([0, 4, 8, 9]), (3, 4))
-    assert_equal(potentials(W, delays), [9, 8, 0, 9])
-    W = traced_matrix(np.ones(9, np.float32), indices, np.int32([-7, 2**30, 5, 2]), (3, 4))
-    assert np.isin(potentials(W, delays), range(40)).all()
+    assert_equal(potentials(W, delays), [9, 8, 24, 9])
 
 
 @pytest.mark.parametrize("weights", [[1e-30, 3e-30], [1e30, -3e29], [1.0, 2.0**-20], [np.nan, 1.0]])

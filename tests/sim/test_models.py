@@ -12,8 +12,6 @@ from jax_ops import sim
 from tests.sim.networks import Summer, all_spikes, unpacked
 from tests.support import assert_close, assert_equal
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def traced(cells, inputs, steps, variable="v", **options):
     network = sim.Network([cells], inputs=inputs, **options)
@@ -74,6 +72,69 @@ def test_izhikevich_cells_equal_numpy(x64):
     assert_close(
         traced(cells, [sim.Constant(cells, 10)], 600, dtype=np.float64), np.array(expected)
     )
+
+
+@pytest.mark.parametrize(("sharpness", "threshold"), [(2, -40.4), (0.5, 20)])
+def test_adex_fires_when_its_equations_do(sharpness, threshold):
+    cells = sim.Population("cells", 1, sim.AdEx(sharpness=sharpness, threshold=threshold))
+    network = sim.Network([cells], inputs=[sim.Constant(cells, 1000)], dt=0.002)
+    spikes = network.run(network.init(), 50_000, sim.Spikes(cells, dtype=float))[1]
+
+    def slopes(t, y):
+        v, w = y
+        upstroke = sharpness * np.exp(min((v + 50.4) / sharpness, 20))
+        return (30 * (-70.6 - v + upstroke) - w + 1000) / 281, (4 * (v + 70.6) - w) / 144
+
+    fires, times, w = lambda t, y: y[0] - threshold, [0], 0
+    fires.terminal = True
+    while (
+        found := scipy.integrate.solve_ivp(
+            slopes, (times[-1], 100), [-70.6, w], events=fires, rtol=1e-8
+        )
+    ).status:
+        times, w = [*times, found.t[-1]], found.y[1, -1] + 80.5
+    assert len(times) > 4
+    np.testing.assert_allclose(0.002 * np.flatnonzero(spikes), times[1:], atol=0.1)
+
+
+class Rotor(sim.Neuron):
+    def initial(self):
+        return {"v": 1.0, "w": 0.0, "kept": 7.0}
+
+    def update(self, state, drive, clock):
+        return clock.runge_kutta(lambda x: {"v": -x["w"], "w": x["v"]}, state), False
+
+
+def test_runge_kutta_is_of_the_fourth_order(x64):
+    cells, errors = sim.Population("cells", 1, Rotor()), []
+    for dt in 0.1, 0.05:
+        v = traced(cells, [], round(5 / dt), dt=dt, dtype=np.float64)
+        errors.append(abs(v[-1, 0] - np.cos(5)))
+    assert errors[0] < 1e-5
+    assert errors[0] / errors[1] == pytest.approx(16, rel=0.1)
+    assert_equal(traced(cells, [], 2, "kept"), [[7], [7]])
+
+
+class Gate(sim.Neuron):
+    rate: float
+
+    def initial(self):
+        return {"v": 1.0, "g": 0.0}
+
+    def update(self, state, drive, clock):
+        slopes = lambda x: {"v": 3 - self.rate * x["g"] * x["v"], "g": 10}
+        return clock.exponential_euler(slopes, state), False
+
+
+def test_exponential_euler_holds_the_other_variables_and_is_stable(x64):
+    rate, expected = np.array([0.1, 1, 1e4]), [np.full(3, 1.3)]
+    for g in range(1, 9):
+        goal = 3 / (rate * g)
+        expected.append(goal + (expected[-1] - goal) * np.exp(-0.1 * rate * g))
+    cells = sim.Population("cells", 3, Gate(rate=rate))
+    assert_close(traced(cells, [], 9, dtype=np.float64), np.array(expected), 1e-12)
+    with pytest.raises(TypeError, match=r"some of \['v'\], got \['u'\]"):
+        sim.Clock(0.1, "exact").exponential_euler(lambda x: {"u": 0.0}, {"v": 0.0})
 
 
 def test_timed_rows_are_held_from_their_start(rng):
@@ -152,19 +213,28 @@ def test_a_custom_model_compiles_to_what_numpy_computes(rng, x64, dtype, toleran
     assert_equal(counts, x > np.log(0.7 / 0.3))
 
 
+def test_a_synapse_that_is_replaced_in_its_dict_takes_effect():
+    cells = sim.Population("cells", 1, sim.LIF(), {"in": sim.Current(tau=1)})
+    network = sim.Network([cells])
+    for tau in 1, 5:
+        cells.synapses["in"] = sim.Current(tau=tau)
+        state, _ = network.run(network.init(values={"cells": {"in": 1}}), 10)
+        assert_close(state.variables["cells"]["in"], np.exp([-1 / tau]))
+
+
 def test_step_takes_a_model_that_run_cannot_compile():
     class Unusual(sim.Neuron):
         def initial(self):
             return {"v": 0.5}
 
         def update(self, state, drive, clock):
-            return {"v": jnp.arctan(state["v"] + drive.current)}, False
+            return {"v": jax.scipy.special.gammaln(state["v"] + drive.current + 2)}, False
 
     network = sim.Network([sim.Population("cells", 1, Unusual())])
-    with pytest.raises(NotImplementedError, match="cannot compile atan, which Unusual uses"):
+    with pytest.raises(NotImplementedError, match=r"lgamma at test_models.py:\d+.*, which Unusual"):
         network.run(network.init(), 1)
     state, _ = network.step(network.init(), {"cells": 0.5})
-    assert_close(state.variables["cells"]["v"], np.array([np.pi / 4]))
+    assert_close(state.variables["cells"]["v"], np.log([2]))
 
 
 @pytest.mark.many_launches

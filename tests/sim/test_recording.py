@@ -12,8 +12,6 @@ from jax_ops import sim
 from tests.sim.networks import Summer, assert_identical, expected_of, recurrent, unpacked
 from tests.support import assert_close, assert_equal, packed, peak_bytes
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.fixture
 def network(rng):
@@ -60,7 +58,7 @@ def test_chunks_stream_to_a_recording(network, tmp_path, capsys):
         _, kept = network.simulate(
             network.init(), 300, sim.Spikes(cells), on_chunk=write, progress=False
         )
-    assert kept.shape == (0, cells.size) and capsys.readouterr().err == ""
+    assert kept is None and capsys.readouterr().err == ""
     assert_equal(jo.io.read_spire(tmp_path / "a.spire.gz"), expected_of(network, 300)[0]["cells"])
 
 
@@ -75,14 +73,6 @@ def test_a_streamed_run_holds_only_a_chunk(monkeypatch):
 
     stream(1000)
     assert peak_bytes(lambda: stream(20_000)) < 2**23 and last[-1] == 20_000
-
-
-@pytest.fixture
-def on_ctrl_c():
-    """Sets the handler. A background job starts with none, since its shell ignores the signal."""
-    before = signal.getsignal(signal.SIGINT)
-    yield lambda handler: signal.signal(signal.SIGINT, handler)
-    signal.signal(signal.SIGINT, before)
 
 
 def test_ctrl_c_is_left_to_a_handler_of_the_caller(network, on_ctrl_c):

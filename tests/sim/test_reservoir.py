@@ -6,8 +6,6 @@ import jax_ops as jo
 from jax_ops import sim
 from tests.support import assert_close
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def stored(side=6):
     weights = jax.nn.initializers.normal(0.3)

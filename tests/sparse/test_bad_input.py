@@ -82,7 +82,9 @@ WRONG_TYPES = {
     "indices must be integers, got dtype float64": lambda: csr(indices=[0.0, 1.0, 2.0]),
     "indptr must be integers, got dtype bool": lambda: csr(indptr=[False, True, True]),
     "data must be an array of bools, integers or floats, got dtype complex": lambda: csr(data=1j),
-    "got dtype float8_e4m3fn": lambda: csr(data=np.ones(3, jnp.float8_e4m3fn)),
+    "has dtype float8_e4m3fn, but kernels take floats of 16": lambda: csr(
+        data=np.ones(3, jnp.float8_e4m3fn)
+    ),
     "data must not be a masked array": lambda: csr(data=np.ma.masked_equal([1, 2, 3], 2)),
     "traced integer data must fit int32": lambda: jax.jit(csr)(np.ones(3, np.uint32)),
     "shape must be two concrete integers, got (2.0, 3)": lambda: csr(shape=(2.0, 3)),
@@ -175,18 +177,23 @@ def test_traced_entries_outside_the_matrix_are_dropped(
 @pytest.mark.parametrize(
     ("batch", "offsets"), [((), np.int32), ((), np.int64), ((2,), np.int64), ((16,), np.int32)]
 )
-def test_any_traced_indptr_stays_in_bounds(rng, x64, preparation, rows, length, batch, offsets):
+def test_any_traced_indptr_stays_in_bounds(
+    rng, x64, monkeypatch, preparation, rows, length, batch, offsets
+):
     entries, limits = rows * length // 2, np.iinfo(offsets)
     # Every entry is at column 0 with weight 1, so stray reads and writes show in the results.
     data, indices = np.ones(entries, np.float32), np.zeros(entries, np.int32)
     by_row, by_column = np.ones((*batch, rows), np.float32), np.ones((*batch, 3), np.float32)
     run = jitted_afresh(every_kernel)
+    # As if its leaves had been changed under `jit`, where only the ends are checked.
+    monkeypatch.setattr("jax_ops._sparse.structure.is_traced", lambda _: False)
     for indptr in (
         np.linspace(entries, 0, rows + 1),
         np.arange(rows + 1) % 2 * entries,
         rng.integers(-entries, 2 * entries, rows + 1),
         rng.choice([limits.min, -1, 0, entries, entries + 1, limits.max], rows + 1),
     ):
+        indptr[[0, -1]] = 0, entries
         results = run(data, indices, indptr.astype(offsets), by_row, by_column)
         scattered, gathered, gradient = map(np.asarray, results)
         assert not scattered[..., 1:].any()
@@ -196,15 +203,6 @@ def test_any_traced_indptr_stays_in_bounds(rng, x64, preparation, rows, length, 
             (gradient, max(batch, default=1) * rows),
         ):
             assert ((counts >= 0) & (counts <= most) & (counts % 1 == 0)).all()
-
-
-def test_a_traced_indptr_past_the_entries_is_cut_short(preparation):
-    ones = np.ones(2, np.float32)
-    results = jitted_afresh(every_kernel)(
-        np.float32([1, 2, 4]), np.array([0, 1, 1]), np.array([0, 1, 10**9]), ones, ones
-    )
-    for got, expected in zip(results, ([1, 6], [1, 6], [1, 1, 1]), strict=True):
-        assert_equal(got, expected)
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jax_ops as jo
+from jax_ops._sparse.dispatch import ALWAYS, NEVER, Dispatch
 from jax_ops._sparse.index import Index
-from jax_ops._sparse.plan import ALWAYS, NEVER, Plan
 from tests.support import (
     assert_close,
     assert_equal,
@@ -43,12 +43,11 @@ def test_rows_are_sorted_and_duplicates_keep_their_order(rng, columns):
     W = W.with_data(np.arange(W.nnz, dtype=np.float32))
     order = np.lexsort((W.indices, entry_rows(W.indptr)))
     with jax.numpy_rank_promotion("raise"):
-        prepared, traced = W.prepare(), jax.jit(jo.CSR.prepare)(W)
+        prepared, traced = W.sorted_indices().prepare(), jax.jit(lambda W: W.sorted_indices())(W)
     assert_equal(prepared.data, order)
     assert_equal(prepared.indices, np.asarray(W.indices)[order])
     assert_equal(prepared.indptr, W.indptr)
-    assert jax.tree.structure(traced) == jax.tree.structure(prepared)
-    assert_close(traced, prepared, 0)
+    assert_close(traced.prepare(), prepared, 0)
 
 
 def test_sorted_rows_keep_their_arrays(rng):
@@ -113,7 +112,9 @@ def test_a_large_matrix_at_every_activity(rng, columns, batch, deterministic):
 def test_activity_chooses_the_kernel_only_if_there_is_a_view(platform, vectors):
     def busy_from(index):
         sizes = vectors, 10**5, 10**5, 10**8
-        return Plan(platform, *sizes, np.dtype(np.float32), False, False, False, index).busy_from
+        return Dispatch(
+            platform, *sizes, np.dtype(np.float32), False, False, False, index
+        ).busy_from
 
     assert busy_from(Index()) == ALWAYS < busy_from(Index(view_indptr=0)) < NEVER
 

@@ -46,7 +46,9 @@ def test_gradients_build_nothing_as_large_as_the_entries(weights):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_prepared_training_step_builds_nothing_as_large_as_the_entries(deterministic):
-    W = jax.eval_shape(lambda W: W.prepare(deterministic), abstract_matrix(abstract((ENTRIES,))))
+    W = jax.eval_shape(
+        lambda W: W.sorted_indices().prepare(deterministic), abstract_matrix(abstract((ENTRIES,)))
+    )
     for product in (lambda W, s: s @ W), (lambda W, s: s @ W.T):
         loss = lambda data, W, s, product=product: jnp.square(product(W.with_data(data), s)).sum()
         # Exact sums are four words each.

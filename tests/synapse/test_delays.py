@@ -123,7 +123,7 @@ def test_taking_clears_one_slot(rng, x64, dtype, targets):
 
 @pytest.mark.parametrize("dtype", INTEGERS)
 @pytest.mark.parametrize("slots", [5, 70_000])
-def test_traced_delays_outside_the_ring_are_dropped(x64, preparation, dtype, slots):
+def test_traced_delays_outside_the_ring_give_nan(x64, preparation, dtype, slots):
     limits = np.iinfo(dtype)
     outside = [slots, slots + 2, -1, limits.min, limits.max, 2**32 + 1]
     outside = [d for d in outside if limits.min <= d <= limits.max and not 0 <= d < slots]
@@ -134,12 +134,15 @@ def test_traced_delays_outside_the_ring_are_dropped(x64, preparation, dtype, slo
         return ring.sum(), ring
 
     (d_data, d_s), ring = jax.jit(jax.grad(total, (0, 1), has_aux=True))(W.data, np.ones(1), delays)
-    assert np.argwhere(ring).tolist() == [[1, 0]]
-    assert (d_data.tolist(), d_s.tolist()) == ([1] + [0] * len(outside), [1])
+    spoiled = [np.nan] * len(outside)
+    assert_equal(ring[:2], [[0, *spoiled], [1] + [0] * len(outside)])
+    assert not ring[2:].any()
+    assert_equal(d_data, [1, *spoiled])
+    assert_equal(d_s, spoiled[:1] or [1])
 
 
 def test_a_traced_column_outside_the_matrix_reaches_no_other_slot():
-    W = traced_matrix([1.0, 2, 4, 8], [2, -1, 1, 2**31 - 1], [-5, 99], (1, 2))
+    W = traced_matrix([1.0, 2, 4, 8], [2, -1, 1, 2**31 - 1], [0, 4], (1, 2))
     ring = jo.deliver_delayed(np.zeros((3, 2)), 0, [True], W, 1)
     assert_equal(ring, [[0, 0], [0, 4], [0, 0]])
 
@@ -188,10 +191,10 @@ test_errors = raises_each(
             "s must have 3 values": lambda: deliver(s=(2,)),
         },
         TypeError: {
-            "delays must be integers, in steps, got dtype float64": lambda: deliver(delays=1.5),
+            "delays must be integers, in steps, got dtype bool": lambda: deliver(delays=True),
             "step must be an integer, got dtype float64": lambda: deliver(step=0.1),
             "ring must hold floats, int32 or int64": lambda: jo.take_arrivals([[True]], 0),
-            "W must be a jax_ops.CSR, got CSC": lambda: deliver(W=jo.CSR.fromdense([[1.0]]).T),
+            "two axes, got CSC": lambda: deliver(W=jo.CSR.fromdense([[1.0]]).T),
         },
     }
 )

@@ -76,8 +76,8 @@ def test_nan_goes_only_where_a_spike_leads(preparation):
     assert_equal(W @ np.array([0.0, 1]), [0, 6])
 
 
-def test_traced_entries_outside_the_matrix_are_dropped():
-    W = jo.LowRank(traced_matrix(1.0, [2, -1, 1, 2**31 - 1], [-5, 99], (1, 2)), [[2]], [[3], [4]])
+def test_traced_columns_outside_the_matrix_are_padding():
+    W = jo.LowRank(traced_matrix(1.0, [2, -1, 1, 2**31 - 1], [0, 4], (1, 2)), [[2]], [[3], [4]])
     assert_equal(np.ones(1) @ W, [0, 8])
 
 

@@ -14,8 +14,6 @@ from jax_ops._templates import windows
 from tests.support import assert_close, assert_equal, large, raises_each, saved_as
 from tests.templates.reference import assert_moments, two_pass
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.mark.parametrize(
     ("count", "shape", "segments"),

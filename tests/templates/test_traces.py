@@ -1,6 +1,7 @@
 """`spike_templates`, and its example."""
 
 import re
+import sys
 from importlib.util import find_spec
 
 import jax
@@ -13,8 +14,6 @@ import jax_ops as jo
 from examples import templates
 from tests.support import assert_close, assert_equal, raises_each, run_example
 from tests.templates.reference import assert_moments, of_traces, two_pass
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def recording(rng, width, dtype=np.float32, samples=3000, spikes=5000):
@@ -189,7 +188,8 @@ def test_streaming_memory_does_not_grow_with_the_recording(python, tmp_path):
             print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     """
     short, long = map(int, python(code=code).stdout.split())
-    assert long - short < 100_000  # kB, of 800,000 more in the file
+    unit = 1 if sys.platform == "darwin" else 1000
+    assert (long - short) * unit < 100e6  # bytes, of 800e6 more in the file
 
 
 @pytest.mark.skipif(not find_spec("spikeinterface"), reason="needs spikeinterface")

@@ -3,7 +3,7 @@
 
 use std::{array, iter, ops::Range};
 
-use super::matmul::{Arguments, Mode, Shape};
+use super::arguments::{Arguments, Mode, Shape};
 use crate::error::Result;
 use crate::ops::pieces::pieces;
 use crate::simd::{Line, MOST_LINES, Popcount};

@@ -1,25 +1,20 @@
 //! Launches the CUDA kernels of the one-bit product.
 
-use super::matmul::{Arguments, Mode, Shape};
-use crate::cuda::{Gpu, Grid, Kernel, Start, Tier, TileMap, source};
+use super::arguments::{Arguments, Mode, Shape};
+use crate::cuda::layout::bit_matmul::THREADS;
+use crate::cuda::layout::bit_tiles::TILE_ROWS;
+use crate::cuda::layout::popcount::COLUMNS;
+use crate::cuda::layout::tensor::{ROW_BYTES, TILE_ALIGNMENT};
+use crate::cuda::{Gpu, Grid, Kernel, Start, Tier, TileMap, apply, source, twin};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::xla::{Device, DevicePointer, Input};
 
-const THREADS: usize = 256;
-/// That a team of the popcount kernel takes.
-const COLUMNS: usize = 4;
-
-const TILE_ROWS: usize = 128;
-/// Of a tile's row, which is also what its start must be aligned to, in rows of eight.
-const ROW_BYTES: usize = 128;
-const HOPPER_THREADS: usize = 384;
+const HOPPER_THREADS: usize = 128 * (TILE_ROWS / 64 + 1);
 /// The columns of a tile, and the slots of the ring. The narrow one keeps more blocks busy.
 const HOPPER_TILES: [(usize, usize); 2] = [(64, 8), (256, 4)];
 
-/// `Operand` in `kernels/bits/matmul.cuh`.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Operand {
     words: DevicePointer,
     ones: DevicePointer,
@@ -27,11 +22,10 @@ struct Operand {
     stride: u32,
 }
 
-/// `BitMatmul` in the same header.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
-    operands: [Operand; 2],
+    a: Operand,
+    b: Operand,
     result: DevicePointer,
     batches: u32,
     k: u32,
@@ -39,38 +33,37 @@ struct Parameters {
     team: u32,
 }
 
-/// `Survey` in its kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct SurveyParameters {
+#[apply(twin)]
+struct CountParameters {
     given: Parameters,
     copies: [DevicePointer; 2],
     rows: [u32; 2],
 }
 
-/// `Hopper` in its kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct HopperParameters {
-    maps: [TileMap; 2],
+    a: TileMap,
+    b: TileMap,
     matmul: Parameters,
     slots: u32,
 }
 
 fn popcount(rows: usize, words: usize) -> Kernel {
-    Kernel::new(source!("bits/popcount.cu"), "popcount", &[]).with_sizes(&[rows, words])
+    Kernel::new::<Parameters>(source!("bits/popcount.cu"), "popcount", &[])
+        .with_sizes(&[rows, words])
 }
 
-fn survey() -> Kernel {
-    Kernel::new(source!("bits/survey.cu"), "survey", &[])
+fn count_ones() -> Kernel {
+    Kernel::new::<CountParameters>(source!("bits/count_ones.cu"), "count_ones", &[])
 }
 
 fn ampere_tiles() -> Kernel {
-    Kernel::new(source!("bits/ampere_tiles.cu"), "ampere_tiles", &[]).needing(Tier::Ampere)
+    Kernel::new::<Parameters>(source!("bits/ampere_tiles.cu"), "ampere_tiles", &[])
+        .needing(Tier::Ampere)
 }
 
 fn hopper_tiles(columns: usize) -> Kernel {
-    Kernel::new(source!("bits/hopper_tiles.cu"), "hopper_tiles", &[])
+    Kernel::new::<HopperParameters>(source!("bits/hopper_tiles.cu"), "hopper_tiles", &[])
         .with_sizes(&[columns])
         .needing(Tier::Hopper)
 }
@@ -78,7 +71,7 @@ fn hopper_tiles(columns: usize) -> Kernel {
 pub fn kernels() -> Vec<Kernel> {
     let counting = [1, 4].into_iter().flat_map(|rows| [popcount(rows, 1), popcount(rows, 4)]);
     let hopper = HOPPER_TILES.map(|(columns, _)| hopper_tiles(columns));
-    counting.chain([survey(), ampere_tiles()]).chain(hopper).collect()
+    counting.chain([count_ones(), ampere_tiles()]).chain(hopper).collect()
 }
 
 pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
@@ -90,7 +83,8 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
         stride: shape.stride as u32,
     };
     let given = Parameters {
-        operands: [operand(a, shape.rows), operand(b, shape.columns)],
+        a: operand(a, shape.rows),
+        b: operand(b, shape.columns),
         result: arguments.result.pointer(),
         batches: shape.batches as u32,
         k: shape.k as u32,
@@ -107,7 +101,7 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
         |columns| shape.batches * shape.rows.div_ceil(TILE_ROWS) * shape.columns.div_ceil(columns);
     // With room to align the first slot, and for the barriers of each.
     let shared_bytes =
-        |columns, slots| slots * ((TILE_ROWS + columns) * ROW_BYTES + 16) + 8 * ROW_BYTES;
+        |columns, slots| slots * ((TILE_ROWS + columns) * ROW_BYTES + 16) + TILE_ALIGNMENT;
     if tier == Tier::Ampere {
         let grid = Grid::new(tiles(TILE_ROWS), THREADS).sharing(shared_bytes(TILE_ROWS, 2));
         return gpu.launch_with(start, ampere_tiles(), grid, &matmul);
@@ -120,14 +114,14 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
     let map = |Operand { words, rows, stride, .. }, tile_rows| {
         gpu.map_tiles(words, [shape.batches * rows as usize, 4 * stride as usize], tile_rows)
     };
-    let maps = [map(matmul.operands[0], TILE_ROWS)?, map(matmul.operands[1], columns)?];
+    let (a, b) = (map(matmul.a, TILE_ROWS)?, map(matmul.b, columns)?);
     let blocks = tiles(columns).min(gpu.multiprocessors());
     let grid = Grid::new(blocks, HOPPER_THREADS).sharing(shared_bytes(columns, slots));
     gpu.launch_with(
         start,
         hopper_tiles(columns),
         grid,
-        &HopperParameters { maps, matmul, slots: slots as u32 },
+        &HopperParameters { a, b, matmul, slots: slots as u32 },
     )
 }
 
@@ -160,28 +154,32 @@ fn make_ready(
     let needed = if shape.stride % 4 != 0 { 2 } else { usize::from(shape.k < 32 * shape.stride) };
     ensure!(copied >= needed, "{needed} operands must be copied, but there is room for {copied}");
 
-    let (mut ready, mut surveyed) = (given, [0; 2]);
-    for (i, is_counted) in [*mode != Mode::And, *mode == Mode::Xnor].into_iter().enumerate() {
+    let (mut ready, mut counted) = (given, [0; 2]);
+    let operands = [
+        (&mut given.a, &mut ready.a, *mode != Mode::And),
+        (&mut given.b, &mut ready.b, *mode == Mode::Xnor),
+    ];
+    for (i, (given, ready, is_counted)) in operands.into_iter().enumerate() {
         if is_counted {
-            given.operands[i].ones = ones.pointer().plus(4 * i * rows[0]);
-            (ready.operands[i], surveyed[i]) = (given.operands[i], rows[i]);
+            given.ones = ones.pointer().plus(4 * i * rows[0]);
+            (*ready, counted[i]) = (*given, rows[i]);
         }
         if copies[i].len() > 0 {
             copies[i].expect(DType::U32, 4 * quads * rows[i])?;
-            ready.operands[i].words = copies[i].pointer();
-            (ready.operands[i].stride, surveyed[i]) = (4 * quads as u32, rows[i]);
+            ready.words = copies[i].pointer();
+            (ready.stride, counted[i]) = (4 * quads as u32, rows[i]);
         }
     }
-    let tasks = surveyed[0] + surveyed[1];
+    let tasks = counted[0] + counted[1];
     if tasks == 0 {
         return Ok((ready, Start::InOrder));
     }
     let team = team(quads, tasks, gpu);
-    let parameters = SurveyParameters {
+    let parameters = CountParameters {
         given: Parameters { team: team as u32, ..given },
         copies: copies.each_ref().map(|copy| copy.pointer()),
-        rows: surveyed.map(|rows| rows as u32),
+        rows: counted.map(|rows| rows as u32),
     };
-    gpu.launch(survey(), Grid::covering(tasks * team, THREADS), &parameters)?;
+    gpu.launch(count_ones(), Grid::covering(tasks * team, THREADS), &parameters)?;
     Ok((ready, Start::Early))
 }

@@ -1,5 +1,6 @@
 //! Bits in 32-bit words, least significant first, and their matrix product.
 
+mod arguments;
 mod cpu;
 mod launch;
 mod matmul;

@@ -6,15 +6,13 @@ use std::iter;
 
 use half::{bf16, f16};
 
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use crate::cuda::layout::pack_bits::{DEPTH, THREADS};
+use crate::cuda::{Gpu, Grid, Kernel, apply, source, twin};
 use crate::dtype::{Bool, DType, Element};
 use crate::error::Result;
 use crate::simd::{mask_where, vectorized};
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
 
-const THREADS: usize = 256;
-/// What a thread reads.
-const THREAD_BYTES: usize = 4 * 16;
 const TASK_WORDS: usize = 1 << 12;
 
 pub struct Pack;
@@ -38,9 +36,7 @@ impl<'a, Memory> Arguments<'a, Memory> {
     }
 }
 
-/// `PackBits` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     x: DevicePointer,
     words: DevicePointer,
@@ -51,7 +47,8 @@ struct Parameters {
 }
 
 fn kernel(unsigned: DType, is_ragged: bool) -> Kernel {
-    Kernel::new(source!("bits/pack.cu"), "pack_bits", &[unsigned]).with_sizes(&[is_ragged.into()])
+    Kernel::new::<Parameters>(source!("bits/pack.cu"), "pack_bits", &[unsigned])
+        .with_sizes(&[is_ragged.into()])
 }
 
 /// The bits of the greatest value. Those from 1 to this are positive.
@@ -99,7 +96,7 @@ impl Op for Pack {
             row_words: width.div_ceil(32),
             greatest: greatest(x.dtype()),
         };
-        let block_words = THREADS * THREAD_BYTES / size / 32 - usize::from(rows > 1);
+        let block_words = THREADS * DEPTH * 16 / size / 32 - usize::from(rows > 1);
         let grid = Grid::new(words.len().div_ceil(block_words), THREADS);
         gpu.launch(kernel(x.dtype().unsigned(), rows > 1), grid, &parameters)
     }

@@ -2,14 +2,13 @@
 
 use std::{array, iter};
 
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use crate::cuda::layout::pack_bits::{DEPTH, THREADS};
+use crate::cuda::{Gpu, Grid, Kernel, apply, source, twin};
 use crate::dtype::{Bool, DType};
 use crate::error::{Result, ensure};
 use crate::simd::vectorized;
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
 
-const THREADS: usize = 256;
-const THREAD_BOOLS: usize = 4 * 16;
 const TASK_BOOLS: usize = 1 << 18;
 
 pub struct Unpack;
@@ -35,9 +34,7 @@ impl<'a, Memory> Arguments<'a, Memory> {
     }
 }
 
-/// `UnpackBits` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     words: DevicePointer,
     bools: DevicePointer,
@@ -47,7 +44,7 @@ struct Parameters {
 }
 
 fn kernel() -> Kernel {
-    Kernel::new(source!("bits/unpack.cu"), "unpack_bits", &[])
+    Kernel::new::<Parameters>(source!("bits/unpack.cu"), "unpack_bits", &[])
 }
 
 impl Op for Unpack {
@@ -82,11 +79,7 @@ impl Op for Unpack {
             width: bools.len() / rows,
             row_words: words.len() / rows,
         };
-        gpu.launch(
-            kernel(),
-            Grid::covering(bools.len().div_ceil(THREAD_BOOLS), THREADS),
-            &parameters,
-        )
+        gpu.launch(kernel(), Grid::covering(bools.len().div_ceil(DEPTH * 16), THREADS), &parameters)
     }
 
     fn kernels() -> Vec<Kernel> {

@@ -1,23 +1,24 @@
 //! Spike trains to counts, by Horner's rule. Counts beyond int32 saturate.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{array, hint::black_box, iter, ops::Range};
 
 use super::train::{TASK_COUNTS, Train};
-use crate::cuda::{Gpu, Kernel, source};
+use crate::cuda::layout::trains::DECODED_UNIT;
+use crate::cuda::{Gpu, Kernel, apply, source, twin};
 use crate::dtype::{DType, Element};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::ops::pieces::pieces;
 use crate::simd::vectorized;
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool, tiles};
-
-const UNIT: usize = 8;
 
 /// Counts that stay in the first cache while a CPU thread takes them through all the steps.
 const BLOCK: usize = 4096;
 /// As many as a byte can sum.
 const STEPS_AT_ONCE: usize = 8;
 
-pub struct Decode;
+/// If it `CHECKS`, a spike that the coding does not have is an error.
+pub struct Decode<const CHECKS: bool>;
 
 struct Arguments<'a, Memory> {
     train: Train,
@@ -35,58 +36,72 @@ impl<'a, Memory> Arguments<'a, Memory> {
     }
 }
 
-/// `Decode` and `DecodePacked` in the kernels.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     train: Train,
     spikes: DevicePointer,
     counts: DevicePointer,
+    refused: DevicePointer,
 }
 
 fn kernel(is_packed: bool) -> Kernel {
     match is_packed {
-        true => Kernel::new(source!("encode/decode_packed.cu"), "decode_packed", &[]),
-        false => Kernel::new(source!("encode/decode.cu"), "decode", &[]),
+        true => Kernel::new::<Parameters>(source!("encode/decode_packed.cu"), "decode_packed", &[]),
+        false => Kernel::new::<Parameters>(source!("encode/decode.cu"), "decode", &[]),
     }
 }
 
-impl Op for Decode {
-    const NAME: &'static str = "decode_spikes";
+fn refuse_if(has_stray: bool, train: Train) -> Result<()> {
+    ensure!(!has_stray, "the spikes of train must be from {} to 1", -i32::from(train.is_signed));
+    Ok(())
+}
+
+impl<const CHECKS: bool> Op for Decode<CHECKS> {
+    const NAME: &'static str = if CHECKS { "decode_spikes_checked" } else { "decode_spikes" };
+    const IS_CAPTURABLE: bool = !CHECKS;
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
         let Some(Arguments { train, spikes, counts }) = Arguments::new(call)? else {
             return Ok(());
         };
-        match train.words {
+        let has_stray = match train.words {
             0 => decode(&train, spikes.slice::<i8>()?, counts.into_slice()?, pool),
             _ => decode(&train, spikes.slice::<u32>()?, counts.into_slice()?, pool),
-        }
-        Ok(())
+        };
+        refuse_if(CHECKS && has_stray, train)
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
         let Some(Arguments { train, spikes, counts }) = Arguments::new(call)? else {
             return Ok(());
         };
-        let parameters = Parameters { train, spikes: spikes.pointer(), counts: counts.pointer() };
-        gpu.launch(kernel(train.words > 0), train.grid(UNIT), &parameters)
+        let (spikes, counts) = (spikes.pointer(), counts.pointer());
+        let launch = |refused| {
+            let parameters = Parameters { train, spikes, counts, refused };
+            gpu.launch(kernel(train.words > 0), train.grid(DECODED_UNIT), &parameters)
+        };
+        match CHECKS {
+            true => refuse_if(gpu.is_flagged(launch)?, train),
+            false => launch(DevicePointer::NULL),
+        }
     }
 
     fn kernels() -> Vec<Kernel> {
-        [false, true].map(kernel).to_vec()
+        if CHECKS { vec![] } else { [false, true].map(kernel).to_vec() }
     }
 }
 
 /// An element of a plain or a packed train.
 trait Stored: Element {
-    /// What a few steps add to the 32 counts of a row from `start`, summed in registers.
+    /// What a few steps add to the 32 counts of a row from `start`, summed in registers. `highest`
+    /// follows how far above the coding's lowest a spike has been.
     fn sums(
         spikes: &[Self],
         train: &Train,
         steps: Range<usize>,
         row: usize,
         start: usize,
+        highest: &mut [u8; 32],
     ) -> [i32; 32];
 }
 
@@ -98,6 +113,7 @@ impl Stored for i8 {
         steps: Range<usize>,
         _: usize,
         start: usize,
+        highest: &mut [u8; 32],
     ) -> [i32; 32] {
         let (mut sums, shift) = ([0i16; 32], u32::from(!train.is_unary));
         for step in steps {
@@ -108,6 +124,7 @@ impl Stored for i8 {
             });
             for k in 0..32 {
                 sums[k] = (sums[k] << shift).wrapping_add(some[k].into());
+                highest[k] = highest[k].max((some[k] as u8).wrapping_add(train.is_signed.into()));
             }
         }
         array::from_fn(|k| sums[k].into())
@@ -122,6 +139,7 @@ impl Stored for u32 {
         steps: Range<usize>,
         row: usize,
         start: usize,
+        _: &mut [u8; 32],
     ) -> [i32; 32] {
         let stride = train.rows * train.words;
         let own = &words[row * train.words + start / 32..];
@@ -150,8 +168,9 @@ fn sum_bits(words: &[u32], stride: usize, steps: Range<usize>, is_unary: bool) -
     sums
 }
 
-fn decode<S: Stored>(train: &Train, spikes: &[S], counts: &mut [i32], pool: &Pool) {
-    let steps = train.steps as usize;
+/// Returns whether it met a spike that the coding does not have.
+fn decode<S: Stored>(train: &Train, spikes: &[S], counts: &mut [i32], pool: &Pool) -> bool {
+    let (steps, has_stray) = (train.steps as usize, AtomicBool::new(false));
     let size = TASK_COUNTS.div_ceil(steps).next_multiple_of(BLOCK);
     pool.for_each(tiles(counts, train.width, [size.div_ceil(train.width), size]), |mut tile| {
         for row in tile.rows() {
@@ -164,12 +183,12 @@ fn decode<S: Stored>(train: &Train, spikes: &[S], counts: &mut [i32], pool: &Poo
                             // A copy stays in registers.
                             let (train, (whole, rest)) =
                                 (&{ *train }, counts.as_chunks_mut::<32>());
-                            let last = first + 32 * whole.len();
+                            let (last, highest) = (first + 32 * whole.len(), &mut [0; 32]);
                             for (start, counts) in iter::zip((first..).step_by(32), whole) {
                                 append(
                                     train,
                                     &some,
-                                    S::sums(spikes, train, some.clone(), row, start),
+                                    S::sums(spikes, train, some.clone(), row, start, highest),
                                     counts,
                                 );
                             }
@@ -177,9 +196,13 @@ fn decode<S: Stored>(train: &Train, spikes: &[S], counts: &mut [i32], pool: &Poo
                                 append(
                                     train,
                                     &some,
-                                    S::sums(spikes, train, some.clone(), row, last),
+                                    S::sums(spikes, train, some.clone(), row, last, highest),
                                     rest,
                                 );
+                            }
+                            if highest.iter().fold(0, |most, &x| x.max(most)) > train.planes() as u8
+                            {
+                                has_stray.store(true, Relaxed);
                             }
                         },
                     );
@@ -187,6 +210,7 @@ fn decode<S: Stored>(train: &Train, spikes: &[S], counts: &mut [i32], pool: &Poo
             }
         }
     });
+    has_stray.into_inner()
 }
 
 /// Takes counts some steps further.

@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use crate::cuda::{Gpu, Grid, Kernel, apply, source, twin};
 use crate::dtype::{DType, with_type};
 use crate::error::Result;
 use crate::real::Real;
@@ -36,17 +36,17 @@ impl<'a, Memory> Arguments<'a, Memory> {
     }
 }
 
-/// `Delta` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
-    buffers: [DevicePointer; 3],
+    x: DevicePointer,
+    thresholds: DevicePointer,
+    spikes: DevicePointer,
     steps: usize,
     channels: usize,
 }
 
 fn kernel(real: DType) -> Kernel {
-    Kernel::new(source!("encode/delta.cu"), "delta", &[real])
+    Kernel::new::<Parameters>(source!("encode/delta.cu"), "delta", &[real])
 }
 
 impl Op for Delta {
@@ -62,8 +62,13 @@ impl Op for Delta {
         else {
             return Ok(());
         };
-        let buffers = [x.pointer(), thresholds.pointer(), spikes.pointer()];
-        let parameters = Parameters { buffers, steps, channels };
+        let parameters = Parameters {
+            x: x.pointer(),
+            thresholds: thresholds.pointer(),
+            spikes: spikes.pointer(),
+            steps,
+            channels,
+        };
         gpu.launch(kernel(x.dtype()), Grid::covering(channels, THREADS), &parameters)
     }
 

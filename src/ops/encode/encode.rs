@@ -1,22 +1,24 @@
-//! Counts to spike trains. Counts outside `low..=high` saturate.
+//! Counts to spike trains.
 
 use std::iter;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::train::{TASK_COUNTS, Train};
-use crate::cuda::{Gpu, Kernel, source};
+use crate::cuda::layout::trains::ENCODED_UNIT;
+use crate::cuda::{Gpu, Kernel, apply, source, twin};
 use crate::dtype::{DType, Element, with_type};
 use crate::error::{Result, ensure};
 use crate::ops::pieces::pieces;
 use crate::simd::{top_bits, vectorized};
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool, Tile, tiles};
 
-const UNIT: usize = 16;
 const COUNTS: [DType; 3] = [DType::I8, DType::I16, DType::I32];
 
 /// Counts that stay in the first cache while a CPU thread takes them through eight steps.
 const BLOCK: usize = 4096;
 
-pub struct Encode;
+/// A count outside `low..=high` is an error if it `CHECKS`, and otherwise saturates.
+pub struct Encode<const CHECKS: bool>;
 
 struct Arguments<'a, Memory> {
     train: Train,
@@ -38,47 +40,73 @@ impl<'a, Memory> Arguments<'a, Memory> {
     }
 }
 
-/// `Encode` and `EncodePacked` in the kernels.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     train: Train,
     counts: DevicePointer,
     spikes: DevicePointer,
-    range: [i32; 2],
+    low: i32,
+    high: i32,
+    refused: DevicePointer,
 }
 
 fn kernel(count: DType, is_packed: bool) -> Kernel {
     match is_packed {
-        true => Kernel::new(source!("encode/encode_packed.cu"), "encode_packed", &[count]),
-        false => Kernel::new(source!("encode/encode.cu"), "encode", &[count]),
+        true => {
+            Kernel::new::<Parameters>(source!("encode/encode_packed.cu"), "encode_packed", &[count])
+        }
+        false => Kernel::new::<Parameters>(source!("encode/encode.cu"), "encode", &[count]),
     }
 }
 
-impl Op for Encode {
-    const NAME: &'static str = "encode_spikes";
+fn refuse_if(overflows: bool, train: Train, [low, high]: [i32; 2]) -> Result<()> {
+    ensure!(
+        !overflows,
+        "counts must be from {low} to {high}, which is what {} steps of this coding hold. Give \
+         more steps, or overflow=\"saturate\"",
+        train.steps
+    );
+    Ok(())
+}
+
+impl<const CHECKS: bool> Op for Encode<CHECKS> {
+    const NAME: &'static str = if CHECKS { "encode_spikes_checked" } else { "encode_spikes" };
+    const IS_CAPTURABLE: bool = !CHECKS;
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
         let Some(arguments) = Arguments::new(call)? else { return Ok(()) };
-        with_type!(arguments.counts.dtype(), C in [i8, i16, i32] => arguments.run::<C>(pool))
+        let (train, range, overflows) = (arguments.train, arguments.range, AtomicBool::new(false));
+        with_type!(arguments.counts.dtype(), C in [i8, i16, i32] => arguments.run::<C>(&overflows, pool))?;
+        refuse_if(CHECKS && overflows.into_inner(), train, range)
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
         let Some(Arguments { train, counts, spikes, range }) = Arguments::new(call)? else {
             return Ok(());
         };
-        let parameters =
-            Parameters { train, counts: counts.pointer(), spikes: spikes.pointer(), range };
-        gpu.launch(kernel(counts.dtype(), train.words > 0), train.grid(UNIT), &parameters)
+        let kernel = kernel(counts.dtype(), train.words > 0);
+        let (counts, spikes) = (counts.pointer(), spikes.pointer());
+        let launch = |refused| {
+            gpu.launch(
+                kernel,
+                train.grid(ENCODED_UNIT),
+                &Parameters { train, counts, spikes, low: range[0], high: range[1], refused },
+            )
+        };
+        match CHECKS {
+            true => refuse_if(gpu.is_flagged(launch)?, train, range),
+            false => launch(DevicePointer::NULL),
+        }
     }
 
     fn kernels() -> Vec<Kernel> {
-        COUNTS.into_iter().flat_map(|count| [kernel(count, false), kernel(count, true)]).collect()
+        let own = COUNTS.into_iter().filter(|_| !CHECKS);
+        own.flat_map(|count| [kernel(count, false), kernel(count, true)]).collect()
     }
 }
 
 impl Arguments<'_, Host> {
-    fn run<C: Element + Into<i32>>(self, pool: &Pool) -> Result<()> {
+    fn run<C: Element + Ord + Into<i32>>(self, overflows: &AtomicBool, pool: &Pool) -> Result<()> {
         let (train, counts) = (self.train, self.counts.slice::<C>()?);
         let (block, planes) = (train.width.min(BLOCK), train.planes());
         let steps = TASK_COUNTS.div_ceil(train.rows * block).next_multiple_of(8);
@@ -88,7 +116,7 @@ impl Arguments<'_, Host> {
             pool.for_each(tiles(spikes, train.width, [steps, blocks * BLOCK]), |tile| {
                 vectorized(
                     #[inline(always)]
-                    || Staged::new(train, self.range).write_plain(counts, tile),
+                    || Staged::new(train, self.range, overflows).write_plain(counts, tile),
                 );
             });
             return Ok(());
@@ -97,7 +125,7 @@ impl Arguments<'_, Host> {
         pool.for_each(tiles(words, train.rows * train.words, shape), |tile| {
             vectorized(
                 #[inline(always)]
-                || Staged::new(train, self.range).write_packed(counts, tile),
+                || Staged::new(train, self.range, overflows).write_packed(counts, tile),
             );
         });
         Ok(())
@@ -105,25 +133,33 @@ impl Arguments<'_, Host> {
 }
 
 /// Eight steps of a block of counts. As on a GPU, those of a count are one byte.
-struct Staged {
+struct Staged<'a> {
     train: Train,
     range: [i32; 2],
+    overflows: &'a AtomicBool,
     /// The first step is the top bit.
     bytes: [u8; BLOCK],
     /// What a spike is: 1 or -1.
     signs: [u8; BLOCK],
 }
 
-impl Staged {
+impl<'a> Staged<'a> {
     #[inline(always)]
-    fn new(train: Train, range: [i32; 2]) -> Self {
-        Self { train, range, bytes: [0; BLOCK], signs: [0; BLOCK] }
+    fn new(train: Train, range: [i32; 2], overflows: &'a AtomicBool) -> Self {
+        Self { train, range, overflows, bytes: [0; BLOCK], signs: [0; BLOCK] }
     }
 
     /// Takes the steps from `step`, of counts that lie from `place` in the block.
     #[inline(always)]
-    fn load<C: Element + Into<i32>>(&mut self, step: usize, counts: &[C], place: usize) {
+    fn load<C: Element + Ord + Into<i32>>(&mut self, step: usize, counts: &[C], place: usize) {
         let (train, [low, high], step) = (self.train, self.range, step as u32);
+        if step == 0 {
+            let widen = |(least, most): (C, C), &count: &C| (least.min(count), most.max(count));
+            let (least, most) = counts.iter().fold(Default::default(), widen);
+            if least.into() < low || most.into() > high {
+                self.overflows.store(true, Relaxed);
+            }
+        }
         let left = train.steps - step;
         let (down, up) = (left.saturating_sub(8), 8u32.saturating_sub(left));
         let staged = iter::zip(&mut self.bytes[place..], &mut self.signs[place..]);
@@ -148,7 +184,7 @@ impl Staged {
 
     /// The tile's rows are steps.
     #[inline(always)]
-    fn write_plain<C: Element + Into<i32>>(&mut self, counts: &[C], mut tile: Tile<i8>) {
+    fn write_plain<C: Element + Ord + Into<i32>>(&mut self, counts: &[C], mut tile: Tile<i8>) {
         let first = tile.columns().start;
         for block in pieces(tile.columns(), BLOCK) {
             for steps in pieces(tile.rows(), 8) {
@@ -167,7 +203,7 @@ impl Staged {
 
     /// The tile's rows are the planes of steps, and its columns are the words of all rows.
     #[inline(always)]
-    fn write_packed<C: Element + Into<i32>>(&mut self, counts: &[C], mut tile: Tile<u32>) {
+    fn write_packed<C: Element + Ord + Into<i32>>(&mut self, counts: &[C], mut tile: Tile<u32>) {
         let (Train { width, words, .. }, planes) = (self.train, self.train.planes());
         let (first, mut negative) = (tile.columns().start, [0; BLOCK / 32]);
         for block in pieces(tile.columns(), BLOCK / 32) {

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use num_traits::AsPrimitive;
 
 use super::{Rule, count, team};
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use crate::cuda::{Gpu, Grid, Kernel, apply, source, twin};
 use crate::dtype::{DType, Element, RealOf, with_type};
 use crate::error::{Result, ensure};
 use crate::real::Real;
@@ -55,12 +55,12 @@ impl<'a, Memory> Arguments<'a, Memory> {
     }
 }
 
-/// `Round` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     x: DevicePointer,
-    scalars: [DevicePointer; 3],
+    k: DevicePointer,
+    limit: DevicePointer,
+    floor: DevicePointer,
     counts: DevicePointer,
     thresholds: DevicePointer,
     groups: usize,
@@ -71,7 +71,11 @@ struct Parameters {
 }
 
 fn kernel(input: DType, count: DType) -> Kernel {
-    Kernel::new(source!("encode/round.cu"), "round_groups", &[input, count, input.real()])
+    Kernel::new::<Parameters>(
+        source!("encode/round.cu"),
+        "round_groups",
+        &[input, count, input.real()],
+    )
 }
 
 impl Op for Round {
@@ -95,9 +99,12 @@ impl Op for Round {
         let groups = thresholds.len();
         let team = team(group, thresholds.dtype());
         let threads = if team <= 32 { THREADS } else { team };
+        let [k, limit, floor] = scalars.map(|scalar| scalar.pointer());
         let parameters = Parameters {
             x: x.pointer(),
-            scalars: scalars.map(|scalar| scalar.pointer()),
+            k,
+            limit,
+            floor,
             counts: counts.pointer(),
             thresholds: thresholds.pointer(),
             groups,

@@ -4,12 +4,11 @@ use std::array;
 
 use num_traits::AsPrimitive;
 
+use crate::cuda::layout::threshold::HELD_BYTES;
 use crate::dtype::DType;
 use crate::real::Real;
 
 const LANES: usize = 16;
-/// A GPU thread holds as many values as this has thresholds.
-const HELD_BYTES: usize = 128;
 
 /// How many GPU threads measure a group: a power of two within a warp, or whole warps.
 pub fn team(group: usize, real: DType) -> usize {
@@ -20,7 +19,7 @@ pub fn team(group: usize, real: DType) -> usize {
 }
 
 /// The threshold is the largest of `min(mean|x| / k, 1e4)`, `floor` and `max|x| / limit`, or NaN if
-/// a value is not finite.
+/// a value is not finite or `k` is NaN.
 pub struct Rule<R> {
     pub k: R,
     pub limit: R,
@@ -33,9 +32,8 @@ impl<R: Real> Rule<R> {
     pub fn measure<X: AsPrimitive<R>>(&self, x: &[X]) -> (R, R) {
         let (sum, largest) = magnitudes::<X, R>(x);
         let mean = R::of(sum / x.len() as f64);
-        let typical =
-            if self.k.is_infinite() { R::zero() } else { (mean / self.k).min(R::of(1e4)) };
-        match mean.is_nan() || largest.is_infinite() {
+        let typical = (mean / self.k).min(R::of(1e4));
+        match mean.is_nan() || self.k.is_nan() || largest.is_infinite() {
             true => (R::nan(), largest),
             false => (typical.max(self.floor).max(largest / self.limit), largest),
         }

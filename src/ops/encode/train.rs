@@ -1,9 +1,11 @@
 //! How counts and spike trains correspond.
 //!
-//! A plain train is int8, `[steps, counts]`. A packed one is uint32, `[steps, planes, rows, words]`,
-//! with a second plane for negative spikes where the coding has them.
+//! A plain train is int8, `[steps, counts]`. A packed one is uint32, `[steps, planes, rows,
+//! words]`, with a second plane for negative spikes where the coding has them.
 
 use crate::cuda::Grid;
+use crate::cuda::layout::trains::THREADS;
+use crate::cuda::{apply, twin};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::xla::{Buffer, Call};
@@ -13,11 +15,8 @@ const MOST_STEPS: usize = 1 << 24;
 /// Counts that make a CPU task worth handing to another thread.
 pub const TASK_COUNTS: usize = 1 << 16;
 
-const THREADS: usize = 256;
-
-/// `Train` in `kernels/encode/train.cuh`.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
+#[apply(twin)]
+#[derive(Default)]
 pub struct Train {
     pub rows: usize,
     pub width: usize,
@@ -52,9 +51,8 @@ impl Train {
         let mut per_step = self.width;
         if spikes.dtype() == DType::U32 {
             // Rows of whole words have no padding, and join into one.
-            if let (rows, width) = counts.vectors()?
-                && width % 32 != 0
-            {
+            let (rows, width) = counts.vectors()?;
+            if width % 32 != 0 {
                 (self.rows, self.width) = (rows, width);
             }
             self.words = self.width.div_ceil(32);

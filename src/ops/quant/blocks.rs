@@ -2,15 +2,16 @@
 
 use std::iter;
 
-use super::cpu::{Totals, Weights};
-use super::linear::{SECTION, Shape};
+use super::arguments::Shape;
+use super::weights::{Totals, Weights};
+use crate::cuda::layout::int8::SECTION;
 use crate::simd::{BLOCK, Lanes, Panel, Task, prefetch, set_aside};
 
-/// A row has a mark for each section, with a bit for each block that is compressed.
-pub const MARKED_BLOCKS: usize = SECTION / BLOCK;
+/// A row has a flag for each section, with a bit for each block that is compressed.
+pub const FLAGGED_BLOCKS: usize = SECTION / BLOCK;
 
-pub fn is_marked(marks: &[i8], block: usize) -> bool {
-    marks[block / MARKED_BLOCKS] >> (block % MARKED_BLOCKS) & 1 == 1
+pub fn is_flagged(flags: &[i8], block: usize) -> bool {
+    flags[block / FLAGGED_BLOCKS] >> (block % FLAGGED_BLOCKS) & 1 == 1
 }
 
 /// Compressed counts, or zeros for a row whose counts are not.
@@ -68,7 +69,7 @@ impl<const R: usize> Task for Blocks<'_, R> {
 /// The compressed blocks of many rows.
 pub struct Panels<'a> {
     pub counts: &'a [i16],
-    pub marks: &'a [i8],
+    pub flags: &'a [i8],
     pub weights: Weights<'a, f32>,
     pub totals: &'a mut Totals<f32>,
 }
@@ -77,7 +78,7 @@ impl Task for Panels<'_> {
     #[inline(always)]
     fn run(self, lanes: impl Lanes) {
         let Shape { outputs, width, group, .. } = self.weights.shape;
-        let (mut panel, sections) = (Panel::EMPTY, self.marks.len() / self.totals.len());
+        let (mut panel, sections) = (Panel::EMPTY, self.flags.len() / self.totals.len());
         for block in 0..width / BLOCK {
             let index = block * BLOCK / group;
             for output in 0..outputs {
@@ -91,7 +92,7 @@ impl Task for Panels<'_> {
                 let next = &self.weights.row((row / 2).min(outputs - 1)).0[(block + 1) * BLOCK..];
                 next.get(row % 2 * BLOCK / 2).into_iter().for_each(prefetch);
 
-                if is_marked(&self.marks[row * sections..], block) {
+                if is_flagged(&self.flags[row * sections..], block) {
                     let counts = &self.counts[row * width..].as_chunks().0[block];
                     lanes.add_panel(counts, &panel, totals);
                     for (place, count) in set_aside(counts) {

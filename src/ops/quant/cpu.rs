@@ -6,52 +6,25 @@ use std::{iter, ops::Range};
 use half::{bf16, f16};
 use num_traits::AsPrimitive;
 
+use super::arguments::{Arguments, Shape};
 use super::floats;
 use super::integers::{Product, TOO_LARGE, compress_section};
-use super::linear::{Arguments, SECTION, Shape};
+use super::weights::{OUTPUTS, Totals, Weights};
 use crate::cuda::Tier;
+use crate::cuda::layout::int8::SECTION;
 use crate::dtype::{DType, Element, with_type};
 use crate::error::Result;
 use crate::ops::encode::{Rule, count};
 use crate::ops::pieces::pieces;
 use crate::real::Real;
-use crate::simd::{PANEL_OUTPUTS, vectorized};
+use crate::simd::vectorized;
 use crate::xla::{Host, Output, Pool, Tile, tiles};
-
-/// The rows and outputs that a dot-product kernel takes at once.
-pub const ROWS: usize = 4;
-pub const OUTPUTS: usize = PANEL_OUTPUTS;
-pub type Totals<R> = [[R; OUTPUTS]];
 
 /// Products that make a task worth handing to another thread.
 const TASK_PRODUCTS: usize = 1 << 18;
 const TASK_VALUES: usize = 1 << 15;
 /// A task takes at least this many rows through its weights, which then stay in the cache.
 const TASK_ROWS: usize = 128;
-
-/// Some outputs' weights.
-#[derive(Clone, Copy)]
-pub struct Weights<'a, R> {
-    pub shape: Shape,
-    values: &'a [i8],
-    scales: &'a [R],
-}
-
-impl<'a, R> Weights<'a, R> {
-    #[inline(always)]
-    pub fn row(&self, output: usize) -> (&'a [i8], &'a [R]) {
-        let Shape { width, groups, .. } = self.shape;
-        (&self.values[output * width..][..width], &self.scales[output * groups..][..groups])
-    }
-
-    fn part(&self, outputs: Range<usize>) -> Self {
-        Self {
-            shape: Shape { outputs: outputs.len(), ..self.shape },
-            values: &self.values[outputs.start * self.shape.width..],
-            scales: &self.scales[outputs.start * self.shape.groups..],
-        }
-    }
-}
 
 /// Fills the totals of up to `TASK_ROWS` rows and `OUTPUTS` outputs, which start at zero.
 type Multiply<'a, R> = &'a (dyn Fn(Range<usize>, Weights<R>, &mut Totals<R>) + Sync);
@@ -104,18 +77,18 @@ fn run_counts<X: Element + AsPrimitive<f32>>(
     }
     let (mut layer, input) = (Layer::new(&arguments)?, arguments.input.slice::<X>()?);
     layer.measure(input, arguments.k.slice()?, arguments.thresholds.into_slice()?, pool);
-    let (counts, marks) = (arguments.counts.into_slice()?, arguments.marks.into_slice()?);
-    layer.narrow(input, counts, marks, pool);
+    let (counts, flags) = (arguments.counts.into_slice()?, arguments.flags.into_slice()?);
+    layer.narrow(input, counts, flags, pool);
     let sections = arguments.shape.width.div_ceil(SECTION);
     let is_portable = arguments.forced == Some(Tier::Plain);
     layer.fill(arguments.result, pool, &|rows, weights, totals| {
         let (counts, own) = (
             layer.rows_of(counts, rows.clone()),
-            &marks[rows.start * sections..rows.end * sections],
+            &flags[rows.start * sections..rows.end * sections],
         );
-        Product { weights, totals, is_portable }.add_marked(counts, own);
+        Product { weights, totals, is_portable }.add_flagged(counts, own);
         for (row, totals) in
-            iter::zip(rows, totals).filter(|(row, _)| marks[row * sections] & TOO_LARGE != 0)
+            iter::zip(rows, totals).filter(|(row, _)| flags[row * sections] & TOO_LARGE != 0)
         {
             let read = |_, start, staged: &mut [f32]| layer.read(input, row, start, staged);
             totals.fill(0.0);
@@ -183,22 +156,22 @@ impl<'a, R: Real> Layer<'a, R> {
         &self,
         input: &[X],
         counts: &mut [i16],
-        marks: &mut [i8],
+        flags: &mut [i8],
         pool: &Pool,
     ) {
         let shape = self.weights.shape;
         let (rows, sections) = (TASK_VALUES.div_ceil(shape.width), shape.width.div_ceil(SECTION));
         let tasks =
-            iter::zip(counts.chunks_mut(rows * shape.width), marks.chunks_mut(rows * sections));
-        pool.for_each(tasks.enumerate(), |(task, (counts, marks))| {
+            iter::zip(counts.chunks_mut(rows * shape.width), flags.chunks_mut(rows * sections));
+        pool.for_each(tasks.enumerate(), |(task, (counts, flags))| {
             let mut staged = [R::zero(); SECTION];
-            for (i, (counts, marks)) in
-                iter::zip(counts.chunks_mut(shape.width), marks.chunks_mut(sections)).enumerate()
+            for (i, (counts, flags)) in
+                iter::zip(counts.chunks_mut(shape.width), flags.chunks_mut(sections)).enumerate()
             {
                 let mut is_too_large = false;
                 for (section, counts) in counts.chunks_mut(SECTION).enumerate() {
                     self.read(input, task * rows + i, section * SECTION, &mut staged);
-                    marks[section] = vectorized(
+                    flags[section] = vectorized(
                         #[inline(always)]
                         || {
                             for (count, value) in iter::zip(&mut *counts, &staged) {
@@ -209,7 +182,7 @@ impl<'a, R: Real> Layer<'a, R> {
                         },
                     );
                 }
-                marks[0] |= if is_too_large { TOO_LARGE } else { 0 };
+                flags[0] |= if is_too_large { TOO_LARGE } else { 0 };
             }
         });
     }

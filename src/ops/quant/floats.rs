@@ -1,11 +1,11 @@
-//! Floats times INT8 weights on CPU. A piece of a row of weights is scaled on the stack, and used for
-//! several rows.
+//! Floats times INT8 weights on CPU. A piece of a row of weights is scaled on the stack, and used
+//! for several rows.
 
 use std::{array, hint::black_box, iter};
 
 use num_traits::AsPrimitive;
 
-use super::cpu::{OUTPUTS, ROWS, Weights};
+use super::weights::{OUTPUTS, ROWS, Weights};
 use crate::ops::pieces::pieces;
 use crate::real::Real;
 use crate::simd::vectorized;
@@ -13,9 +13,10 @@ use crate::simd::vectorized;
 const PIECE: usize = 1024;
 const LANES: usize = 32;
 
-/// From this many rows it pays to turn the weights, so that one vector holds neighbouring outputs.
-const TURN_FROM_ROWS: usize = 24;
-const TURNED_PIECE: usize = 128;
+/// From this many rows it pays to transpose the weights, so that one vector holds neighbouring
+/// outputs.
+const TRANSPOSE_FROM_ROWS: usize = 24;
+const TRANSPOSED_PIECE: usize = 128;
 
 /// Fills a slice from a position in a row.
 type Read<'a, R> = &'a dyn Fn(usize, usize, &mut [R]);
@@ -25,27 +26,28 @@ pub fn multiply<R: Real>(read: Read<R>, weights: Weights<R>, totals: &mut [[R; O
 where
     i8: AsPrimitive<R>,
 {
-    if totals.len() >= TURN_FROM_ROWS {
-        return multiply_turned(read, weights, totals);
+    if totals.len() >= TRANSPOSE_FROM_ROWS {
+        return multiply_transposed(read, weights, totals);
     }
     for (i, totals) in totals.chunks_mut(ROWS).enumerate() {
         multiply_few(&|row, start, staged| read(i * ROWS + row, start, staged), weights, totals);
     }
 }
 
-fn multiply_turned<R: Real>(read: Read<R>, weights: Weights<R>, totals: &mut [[R; OUTPUTS]])
+fn multiply_transposed<R: Real>(read: Read<R>, weights: Weights<R>, totals: &mut [[R; OUTPUTS]])
 where
     i8: AsPrimitive<R>,
 {
     let shape = weights.shape;
-    let (mut turned, mut inputs) =
-        ([[R::zero(); OUTPUTS]; TURNED_PIECE], [[R::zero(); TURNED_PIECE]; 2]);
-    for piece in pieces(0..shape.width, TURNED_PIECE) {
+    let (mut transposed, mut inputs) =
+        ([[R::zero(); OUTPUTS]; TRANSPOSED_PIECE], [[R::zero(); TRANSPOSED_PIECE]; 2]);
+    for piece in pieces(0..shape.width, TRANSPOSED_PIECE) {
         let (first_group, skipped) = (piece.start / shape.group, piece.start % shape.group);
         for output in 0..shape.outputs {
             let ((values, scales), scaled) = (weights.row(output), &mut inputs[0]);
             scale(&values[piece.clone()], &scales[first_group..], shape.group, skipped, scaled);
-            iter::zip(&mut turned, scaled).for_each(|(column, weight)| column[output] = *weight);
+            iter::zip(&mut transposed, scaled)
+                .for_each(|(column, weight)| column[output] = *weight);
         }
         for (i, totals) in totals.chunks_mut(2).enumerate() {
             for (row, input) in inputs[..totals.len()].iter_mut().enumerate() {
@@ -56,7 +58,7 @@ where
                 || {
                     let (mut first, mut second) = ([R::zero(); OUTPUTS], [R::zero(); OUTPUTS]);
                     for (column, (&a, &b)) in
-                        iter::zip(&turned[..piece.len()], iter::zip(&inputs[0], &inputs[1]))
+                        iter::zip(&transposed[..piece.len()], iter::zip(&inputs[0], &inputs[1]))
                     {
                         for o in 0..OUTPUTS {
                             first[o] = first[o] + column[o] * a;

@@ -1,33 +1,32 @@
 //! Launches the CUDA kernels of the INT8 layer.
 
-use super::linear::{Arguments, INPUTS};
+use super::arguments::{Arguments, INPUTS};
 use super::parameters::{HopperParameters, Parameters};
-use super::plans::{self, Plan};
+use super::tensor_cores::{self, Launch};
+use crate::cuda::layout::int8_plain::{OUTPUTS, THREADS};
 use crate::cuda::{Gpu, Grid, Kernel, Start, Tier, source};
 use crate::dtype::DType::{self, BF16, F16, F32, I8, I16, I32};
 use crate::error::Result;
 use crate::xla::Device;
 
-/// Of a block in `kernels/quant/plain.cu`.
-const THREADS: usize = 256;
-const OUTPUTS: usize = 32;
 /// The largest count that two signed bytes hold.
 const MOST_NARROW: usize = 127 * 256 + 127;
 
 fn plain(input: DType, rows: usize) -> Kernel {
-    Kernel::new(source!("quant/plain.cu"), "plain", &[input, input.real()]).with_sizes(&[rows])
+    Kernel::new::<Parameters>(source!("quant/plain.cu"), "plain", &[input, input.real()])
+        .with_sizes(&[rows])
 }
 
 fn find_thresholds(input: DType) -> Kernel {
-    Kernel::new(source!("quant/split.cu"), "find_thresholds", &[input, input.real()])
+    Kernel::new::<Parameters>(source!("quant/split.cu"), "find_thresholds", &[input, input.real()])
 }
 
 fn redo(input: DType) -> Kernel {
-    Kernel::new(source!("quant/plain.cu"), "redo_large_rows", &[input])
+    Kernel::new::<Parameters>(source!("quant/plain.cu"), "redo_large_rows", &[input])
 }
 
 fn split(input: DType) -> Kernel {
-    Kernel::new(source!("quant/split.cu"), "split", &[input]).needing(Tier::Ampere)
+    Kernel::new::<Parameters>(source!("quant/split.cu"), "split", &[input]).needing(Tier::Ampere)
 }
 
 pub fn kernels() -> Vec<Kernel> {
@@ -35,7 +34,7 @@ pub fn kernels() -> Vec<Kernel> {
     let thresholds = DType::FLOATS.map(find_thresholds);
     let narrowing =
         [I16, I32, F16, BF16, F32].into_iter().flat_map(|input| [split(input), redo(input)]);
-    plains.chain(thresholds).chain(narrowing).chain(plans::kernels()).collect()
+    plains.chain(thresholds).chain(narrowing).chain(tensor_cores::kernels()).collect()
 }
 
 pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
@@ -46,12 +45,12 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
     let is_split = arguments.needs_narrowing();
 
     let is_forced = arguments.forced.is_some();
-    let plan = if input == I8 || is_split {
-        plans::choose(shape, tier, is_forced, gpu.multiprocessors())
+    let launch = if input == I8 || is_split {
+        tensor_cores::choose(shape, tier, is_forced, gpu.multiprocessors())
     } else {
-        plans::choose_for_floats(shape, input, tier, is_forced)
+        tensor_cores::choose_for_floats(shape, input, tier, is_forced)
     };
-    let Some(Plan { kernel, grid, ring }) = plan else {
+    let Some(Launch { kernel, grid, ring }) = launch else {
         if arguments.k.len() > 0 {
             gpu.launch(find_thresholds(input), each_row, &parameters)?;
         }

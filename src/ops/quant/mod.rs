@@ -1,5 +1,6 @@
 //! Products with INT8 weights.
 
+mod arguments;
 mod blocks;
 mod cpu;
 mod floats;
@@ -7,7 +8,8 @@ mod integers;
 mod launch;
 mod linear;
 mod parameters;
-mod plans;
 mod spans;
+mod tensor_cores;
+mod weights;
 
 pub use linear::Linear;

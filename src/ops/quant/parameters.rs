@@ -1,16 +1,13 @@
 //! What the CUDA kernels of the INT8 layer are given.
 
-use super::linear::{Arguments, Shape};
-use super::plans::Ring;
-use crate::cuda::{Gpu, TileMap};
+use super::arguments::{Arguments, Shape};
+use crate::cuda::{Gpu, TileMap, apply, twin};
 use crate::dtype::DType::{BF16, F16};
 use crate::error::Result;
 use crate::ops::encode::team;
 use crate::xla::{Device, DevicePointer};
 
-/// `Linear` in `kernels/quant/linear.cuh`.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 pub struct Parameters {
     input: DevicePointer,
     k: DevicePointer,
@@ -21,9 +18,9 @@ pub struct Parameters {
     thresholds: DevicePointer,
     low: DevicePointer,
     high: DevicePointer,
-    marks: DevicePointer,
+    flags: DevicePointer,
     rows: u32,
-    marked_rows: u32,
+    flagged_rows: u32,
     outputs: u32,
     width: u32,
     group: u32,
@@ -33,14 +30,22 @@ pub struct Parameters {
     format: u32,
 }
 
-/// `Hopper` in `kernels/quant/hopper.cuh`.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 pub struct HopperParameters {
-    maps: [TileMap; 3],
+    values: TileMap,
+    low: TileMap,
+    high: TileMap,
     linear: Parameters,
     tile_outputs: u32,
     slots: u32,
+}
+
+/// The tiles that Hopper's copy engine fetches, and how many it has room for.
+#[derive(Clone, Copy)]
+pub struct Ring {
+    pub outputs: usize,
+    pub rows: usize,
+    pub slots: usize,
 }
 
 impl Parameters {
@@ -61,9 +66,9 @@ impl Parameters {
             result: arguments.result.pointer(),
             low,
             high,
-            marks: arguments.marks.pointer(),
+            flags: arguments.flags.pointer(),
             rows: rows as u32,
-            marked_rows: rows.next_multiple_of(4) as u32,
+            flagged_rows: rows.next_multiple_of(4) as u32,
             outputs: outputs as u32,
             width: width as u32,
             group: group as u32,
@@ -84,11 +89,13 @@ impl HopperParameters {
         let map = |matrix, rows: u32, tile| {
             gpu.map_tiles(matrix, [rows as usize, linear.width as usize], tile)
         };
-        let maps = [
-            map(linear.values, linear.outputs, ring.outputs)?,
-            map(linear.low, linear.rows, ring.rows)?,
-            map(linear.high, linear.rows, ring.rows)?,
-        ];
-        Ok(Self { maps, linear, tile_outputs: ring.outputs as u32, slots: ring.slots as u32 })
+        Ok(Self {
+            values: map(linear.values, linear.outputs, ring.outputs)?,
+            low: map(linear.low, linear.rows, ring.rows)?,
+            high: map(linear.high, linear.rows, ring.rows)?,
+            linear,
+            tile_outputs: ring.outputs as u32,
+            slots: ring.slots as u32,
+        })
     }
 }

@@ -2,8 +2,8 @@
 
 use std::{array, iter, ops::Range};
 
-use super::cpu::{OUTPUTS, Totals, Weights};
-use super::linear::Shape;
+use super::arguments::Shape;
+use super::weights::{OUTPUTS, Totals, Weights};
 use crate::simd::{BLOCK, Lanes, Task};
 
 const STEP: usize = 16;

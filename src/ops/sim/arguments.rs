@@ -1,27 +1,25 @@
-//! The buffers of a simulation. Each has a row for each member of a sweep; an input may have one
+//! The buffers of a simulation. Each has a row for each trial of a sweep; an input may have one
 //! for all.
 
 use std::iter;
+use std::sync::Arc;
 
 use super::plan::{Kind, Plan};
+use crate::cuda::layout::engine::STARTS_AT;
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure};
 use crate::xla::{Call, Host, Input, MAX_AXIS, Output};
 
-/// How many steps to run, how many the records' strides have counted, the clock, and the seed's two
-/// words. The start of each timed input follows.
-pub const INTEGERS: usize = 5;
-
 pub struct Stack<'a, Memory> {
     pub buffer: Input<'a, Memory>,
     pub width: usize,
-    /// From one member's row to the next one's.
+    /// From one trial's row to the next one's.
     pub stride: usize,
 }
 
 impl<'a> Stack<'a, Host> {
-    pub fn of<T: Element>(&self, member: usize) -> Result<&'a [T]> {
-        Ok(&self.buffer.slice()?[member * self.stride..][..self.width])
+    pub fn of<T: Element>(&self, trial: usize) -> Result<&'a [T]> {
+        Ok(&self.buffer.slice()?[trial * self.stride..][..self.width])
     }
 }
 
@@ -53,20 +51,20 @@ pub struct Inputs<'a, Memory> {
     pub integers: Stack<'a, Memory>,
     pub scalars: Stack<'a, Memory>,
     pub rows: Stack<'a, Memory>,
-    /// What a GPU's sums count, for each ring.
-    pub units: Stack<'a, Memory>,
+    /// For each ring, the two numbers of `Scale` in `kernels/sim/sums.cuh`. A CPU gets none.
+    pub scales: Stack<'a, Memory>,
     pub matrices: Vec<Matrix<'a, Memory>>,
     pub timed: Vec<Stack<'a, Memory>>,
 }
 
 pub struct Arguments<'a, Memory> {
-    pub plan: Plan,
-    pub real: DType,
-    pub members: usize,
+    pub plan: Arc<Plan>,
+    pub trials: usize,
     pub inputs: Inputs<'a, Memory>,
     pub variables: Output<'a, Memory>,
     pub pending: Output<'a, Memory>,
-    pub remainder: Output<'a, Memory>,
+    /// What is pending, as a GPU sums it. A CPU gets none.
+    pub sums: Output<'a, Memory>,
     /// Of the plastic projections.
     pub weights: Vec<Output<'a, Memory>>,
     pub records: Vec<Output<'a, Memory>>,
@@ -76,9 +74,9 @@ pub struct Arguments<'a, Memory> {
 
 /// The names of the inputs and of the outputs, and how many of those are updated in place.
 fn names(plan: &Plan) -> (Vec<&'static str>, Vec<&'static str>, usize) {
-    let mut inputs = vec!["integers", "scalars", "rows", "units"];
-    let mut outputs = vec!["variables", "pending", "remainder"];
-    for projection in &plan.projections {
+    let mut inputs = vec!["integers", "scalars", "rows", "scales"];
+    let mut outputs = vec!["variables", "pending", "sums"];
+    for projection in &plan.links {
         inputs.extend(["indptr", "indices", "delays"]);
         if projection.changes.is_some() {
             inputs.extend(["column indptr", "column indices", "positions", "low", "high"]);
@@ -95,7 +93,7 @@ fn names(plan: &Plan) -> (Vec<&'static str>, Vec<&'static str>, usize) {
 
 struct Reader<'a, Memory> {
     inputs: std::vec::IntoIter<Input<'a, Memory>>,
-    members: usize,
+    trials: usize,
 }
 
 impl<'a, Memory> Reader<'a, Memory> {
@@ -105,10 +103,10 @@ impl<'a, Memory> Reader<'a, Memory> {
         buffer.expect_dtype(dtypes)?;
         let (rows, width) = buffer.vectors()?;
         ensure!(
-            (rows == 1 || rows == self.members) && (widths.is_empty() || widths.contains(&width)),
+            (rows == 1 || rows == self.trials) && (widths.is_empty() || widths.contains(&width)),
             "{} must have 1 or {} rows of {widths:?}, got {rows} of {width}",
             buffer.name(),
-            self.members
+            self.trials
         );
         Ok(Stack { buffer, width, stride: if rows == 1 { 0 } else { width } })
     }
@@ -126,31 +124,30 @@ impl<'a, Memory> Arguments<'a, Memory> {
         let plan = Plan::read(call.text("plan"))?;
         let (input_names, output_names, in_place) = names(&plan);
         let (inputs, outputs) = call.lists(&input_names, &output_names, in_place)?;
-        let (real, members, totals) = (outputs[0].dtype(), outputs[0].vectors()?.0, plan.totals());
+        let (real, trials, totals) = (plan.real, outputs[0].vectors()?.0, plan.totals());
         outputs[0].expect_dtype(&DType::REALS)?;
-        ensure!((1..=MAX_AXIS).contains(&members), "a sweep must have 1 to {MAX_AXIS} members");
+        ensure!((1..=MAX_AXIS).contains(&trials), "a sweep must have 1 to {MAX_AXIS} trials");
 
         let mut outputs = outputs.into_iter();
         let mut output = || outputs.next().expect("each name has a buffer");
-        let mut updated = |width: usize| {
-            let array = output();
-            array.expect(real, members.saturating_mul(width)).map(|()| array)
+        let updated = |array: Output<'a, Memory>, width: usize| {
+            array.expect(real, trials.saturating_mul(width)).map(|()| array)
         };
-        let (variables, pending, remainder) =
-            (updated(totals.variables)?, updated(totals.pending)?, updated(totals.pending)?);
+        let (variables, pending, sums) =
+            (updated(output(), totals.variables)?, updated(output(), totals.pending)?, output());
 
-        let mut reader = Reader { inputs: inputs.into_iter(), members };
-        let integers = reader.next(&[DType::I32], &[INTEGERS + totals.timed])?;
+        let mut reader = Reader { inputs: inputs.into_iter(), trials };
+        let integers = reader.next(&[DType::U32], &[2 * (STARTS_AT + totals.timed)])?;
         let scalars = reader.next(&[real], &[totals.scalars])?;
         let rows = reader.next(&[real], &[totals.rows])?;
-        let units = reader.next(&[real], &[0, totals.rings])?;
+        let scales = reader.next(&[real], &[0, 2 * totals.rings])?;
         let (mut matrices, mut plastic) = (Vec::new(), Vec::new());
-        for projection in &plan.projections {
+        for projection in &plan.links {
             let rows = reader.entries(projection.source.count, &[])?;
             let entries = rows.indices.width;
             let delays = reader.next(&[DType::U8, DType::U16], &[1, entries])?;
             let weights = if projection.changes.is_some() {
-                plastic.push(updated(entries)?);
+                plastic.push(updated(output(), entries)?);
                 Weights::Plastic(Box::new(Plastic {
                     columns: reader.entries(projection.target.count, &[entries])?,
                     positions: reader.next(&[DType::I32], &[entries])?,
@@ -165,7 +162,7 @@ impl<'a, Memory> Arguments<'a, Memory> {
 
         let mut records = Vec::new();
         for probe in &plan.probes {
-            let (record, row) = (output(), members * probe.width());
+            let (record, row) = (output(), trials * probe.width());
             let (dtype, rows) = match probe.kind {
                 Kind::Counts => (DType::I32, 1),
                 Kind::Spikes => (DType::U32, record.len() / row),
@@ -176,12 +173,11 @@ impl<'a, Memory> Arguments<'a, Memory> {
         }
         Ok(Self {
             plan,
-            real,
-            members,
-            inputs: Inputs { integers, scalars, rows, units, matrices, timed },
+            trials,
+            inputs: Inputs { integers, scalars, rows, scales, matrices, timed },
             variables,
             pending,
-            remainder,
+            sums,
             weights: plastic,
             records,
             barriers: output(),

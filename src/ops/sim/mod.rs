@@ -1,18 +1,9 @@
 //! The simulation engine.
 
 mod arguments;
-mod assembler;
-mod codegen;
 mod cpu;
-mod fusion;
-mod interpreter;
-mod launch;
-mod links;
+mod gpu;
 mod plan;
-mod program;
-mod schedule;
-mod signals;
 mod simulate;
-mod tables;
 
 pub use simulate::Simulate;

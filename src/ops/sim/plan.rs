@@ -1,37 +1,51 @@
 //! The structure of a network, which the handler takes as JSON from `jax_ops/_sim/packing.py`.
 //!
 //! Small arrays come joined by kind, population after population, and each is padded to whole
-//! tiles of neurons. A ring is an array for each slot.
+//! blocks of neurons. A ring is an array for each slot.
 
 use std::ops::Range;
+use std::sync::{Arc, LazyLock};
 
+use once_cell::sync::OnceCell;
 use serde::Deserialize;
 
-use super::program::{Instruction, Program};
+use crate::cache::Cache;
+use crate::cuda::Generated;
+use crate::dtype::DType;
 use crate::error::{Error, Result, ensure};
+use crate::program::cpu::{Compiled, Vectors};
+use crate::program::{BLOCK, Program};
 
-pub const TILE: usize = 256;
+const MOST_KEPT_PLANS: usize = 256;
 const MAX_NEURONS: usize = 1 << 29;
 const MAX_SLOTS: usize = 1 << 15;
 
 #[derive(Deserialize)]
 pub struct Plan {
+    pub real: DType,
     pub populations: Vec<Population>,
-    pub projections: Vec<Projection>,
+    pub links: Vec<Link>,
     pub probes: Vec<Probe>,
+    /// The CUDA text of the programs, and the number of each population's routine in it.
+    #[serde(skip)]
+    pub generated: OnceCell<(Generated, Vec<usize>)>,
 }
 
 #[derive(Deserialize)]
 pub struct Population {
     pub size: usize,
-    /// With an input's number, what its Poisson draws add to the seed.
+    /// With a stream's number, what its Poisson draws add to the seed.
     pub stream: u32,
-    pub scalars: usize,
-    pub rows: usize,
     /// Of each ring.
     pub slots: Vec<usize>,
-    pub timed: Vec<Timed>,
+    /// The timed inputs of a layer lie apart and in order, and make one input of the program.
+    pub layers: Vec<Vec<Timed>>,
+    /// Its inputs are what arrives in each ring, the layers, and rows that never change. Its
+    /// outputs are the spike and, for each end of a plastic projection, what a spike at the other
+    /// end adds to a weight.
     pub program: Program,
+    #[serde(skip)]
+    compiled: OnceCell<Compiled>,
     #[serde(skip)]
     pub start: Offsets,
 }
@@ -63,10 +77,12 @@ pub struct Group {
 }
 
 #[derive(Deserialize)]
-pub struct Projection {
+pub struct Link {
     pub source: Group,
     pub target: Group,
     pub ring: usize,
+    /// In steps. An entry whose delay is longer, or 0, sends NaN for the next step.
+    pub longest_delay: usize,
     /// If it is plastic, its place among the changes of its source and of its target.
     pub changes: Option<[usize; 2]>,
 }
@@ -86,9 +102,17 @@ pub enum Kind {
 }
 
 impl Plan {
-    pub fn read(text: &[u8]) -> Result<Self> {
+    /// Each text is parsed, and its programs are compiled, once.
+    pub fn read(text: &[u8]) -> Result<Arc<Self>> {
+        static PLANS: LazyLock<Cache<Vec<u8>, Arc<Plan>>> =
+            LazyLock::new(|| Cache::new(MOST_KEPT_PLANS));
+        PLANS.get(text, || Self::parse(text).map(Arc::new))
+    }
+
+    fn parse(text: &[u8]) -> Result<Self> {
         let mut plan: Self = serde_json::from_slice(text)
             .map_err(|error| Error::invalid(format!("the plan cannot be read: {error}")))?;
+        plan.populations.iter().try_for_each(|population| population.program.check())?;
         ensure!(plan.is_sound(), "the plan refers to something that it does not have");
         let mut start = Offsets::default();
         for population in &mut plan.populations {
@@ -106,14 +130,17 @@ impl Plan {
         let of = |group: Group| {
             self.populations.get(group.population).filter(|p| p.holds(group.first, group.count))
         };
-        let is_linked = |projection: &Projection| {
+        let is_linked = |projection: &Link| {
             let Some((source, target)) = of(projection.source).zip(of(projection.target)) else {
                 return false;
             };
-            projection.ring < target.slots.len()
-                && projection.changes.is_none_or(|[pre, post]| {
-                    pre < source.program.changes.len() && post < target.program.changes.len()
-                })
+            target
+                .slots
+                .get(projection.ring)
+                .is_some_and(|&slots| (1..slots).contains(&projection.longest_delay))
+                && projection
+                    .changes
+                    .is_none_or(|[pre, post]| pre < source.changes() && post < target.changes())
         };
         let is_probed = |probe: &Probe| {
             of(probe.group).is_some_and(|population| match probe.kind {
@@ -122,19 +149,35 @@ impl Plan {
             })
         };
         !self.populations.is_empty()
-            && self.populations.iter().all(Population::is_sound)
-            && self.projections.iter().all(is_linked)
+            && self.populations.iter().all(|population| population.is_sound(self.real))
+            && self.links.iter().all(is_linked)
             && self.probes.iter().all(is_probed)
     }
 }
 
 impl Population {
     pub fn padded(&self) -> usize {
-        self.size.next_multiple_of(TILE)
+        self.size.next_multiple_of(BLOCK)
     }
 
     pub fn variables(&self) -> usize {
         self.program.updates.len()
+    }
+
+    pub fn rows(&self) -> usize {
+        self.program.inputs.len() - self.slots.len() - self.layers.len()
+    }
+
+    pub fn changes(&self) -> usize {
+        self.program.outputs.len() - 1
+    }
+
+    pub fn timed(&self) -> impl Iterator<Item = &Timed> {
+        self.layers.iter().flatten()
+    }
+
+    pub fn compiled(&self) -> Result<&Compiled> {
+        self.compiled.get_or_try_init(|| Compiled::new(&self.program, Vectors::widest()))
     }
 
     /// Where a ring starts among all that is pending.
@@ -144,12 +187,12 @@ impl Population {
 
     fn end(&self) -> Offsets {
         Offsets {
-            scalars: self.start.scalars + self.scalars,
-            rows: self.start.rows + self.rows * self.padded(),
+            scalars: self.start.scalars + self.program.scalars.len(),
+            rows: self.start.rows + self.rows() * self.padded(),
             variables: self.start.variables + self.variables() * self.padded(),
             pending: self.ring_start(self.slots.len()),
             rings: self.start.rings + self.slots.len(),
-            timed: self.start.timed + self.timed.len(),
+            timed: self.start.timed + self.timed().count(),
         }
     }
 
@@ -157,22 +200,16 @@ impl Population {
         count > 0 && first.saturating_add(count) <= self.size
     }
 
-    fn is_sound(&self) -> bool {
-        let instructions = &self.program.instructions;
-        let is_defined = |(number, &instruction): (usize, &Instruction)| match instruction {
-            Instruction::Variable(k) => k < self.variables(),
-            Instruction::Scalar(k) => k < self.scalars,
-            Instruction::Row(k) => k < self.rows,
-            Instruction::Arrivals(k) => k < self.slots.len(),
-            Instruction::Sample(k) => k < self.timed.len(),
-            _ => instruction.operands().iter().all(|&operand| operand < number),
-        };
+    fn is_sound(&self, real: DType) -> bool {
+        let Program { scalars, inputs, outputs, .. } = &self.program;
+        let results = self.program.results().map(|value| self.program.dtype(value));
         (1..=MAX_NEURONS).contains(&self.size)
-            && self.scalars.max(self.rows) <= instructions.len()
+            && scalars.iter().chain(inputs).copied().chain(results).all(|dtype| dtype == real)
+            && !outputs.is_empty()
+            && inputs.len() >= self.slots.len() + self.layers.len()
             && self.slots.iter().all(|&slots| slots.is_power_of_two() && slots <= MAX_SLOTS)
-            && self.timed.iter().all(|timed| self.holds(timed.first, timed.count) && timed.hold > 0)
-            && instructions.iter().enumerate().all(is_defined)
-            && self.program.results().all(|value| value < instructions.len())
+            && !self.layers.iter().any(Vec::is_empty)
+            && self.timed().all(|timed| self.holds(timed.first, timed.count) && timed.hold > 0)
     }
 }
 

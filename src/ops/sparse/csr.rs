@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::cuda::{apply, twin};
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure};
 use crate::simd::for_each_nonzero;
@@ -39,9 +40,7 @@ impl<'a, Memory> Structure<'a, Memory> {
     }
 }
 
-/// `Csr` in `kernels/sparse/csr.cuh`.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 pub struct DeviceCsr {
     indices: DevicePointer,
     indptr: DevicePointer,
@@ -49,6 +48,17 @@ pub struct DeviceCsr {
     columns: u32,
     entries: usize,
     wide_indptr: bool,
+}
+
+impl DeviceCsr {
+    pub const NONE: Self = Self {
+        indices: DevicePointer::NULL,
+        indptr: DevicePointer::NULL,
+        rows: 0,
+        columns: 0,
+        entries: 0,
+        wide_indptr: false,
+    };
 }
 
 impl Structure<'_, Device> {
@@ -70,6 +80,13 @@ impl<'a> Structure<'a, Host> {
             DType::I64 => Indptr::Wide(self.indptr.slice()?),
             _ => Indptr::Narrow(self.indptr.slice()?),
         };
+        let (first, last) = (indptr.at(0), indptr.at(self.rows));
+        ensure!(
+            0 <= first && first <= last && last as usize <= self.entries,
+            "indptr must not fall, and must stay from 0 to the {} entries. To change a matrix's \
+             weights alone, use with_data",
+            self.entries
+        );
         Ok(Csr { indices: self.indices.slice()?, indptr, rows: self.rows, columns: self.columns })
     }
 }
@@ -78,6 +95,16 @@ impl<'a> Structure<'a, Host> {
 enum Indptr<'a> {
     Narrow(&'a [i32]),
     Wide(&'a [i64]),
+}
+
+impl Indptr<'_> {
+    #[inline]
+    fn at(self, row: usize) -> i64 {
+        match self {
+            Self::Narrow(indptr) => indptr[row].into(),
+            Self::Wide(indptr) => indptr[row],
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -98,11 +125,7 @@ impl Csr<'_> {
     /// `indptr[row]`, kept within the entries.
     #[inline]
     pub fn offset(&self, row: usize) -> usize {
-        let offset = match self.indptr {
-            Indptr::Narrow(indptr) => i64::from(indptr[row]),
-            Indptr::Wide(indptr) => indptr[row],
-        };
-        (offset.max(0) as usize).min(self.indices.len())
+        (self.indptr.at(row).max(0) as usize).min(self.indices.len())
     }
 
     /// Takes the entries of `row` off the front of `remaining`. No entry is taken twice, so an

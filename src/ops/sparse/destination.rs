@@ -1,6 +1,6 @@
-//! Where the terms of a product go on a GPU. The structs mirror `kernels/sparse/sums.cuh`.
+//! Where the terms of a product go on a GPU.
 
-use crate::cuda::{Kernel, Start};
+use crate::cuda::{Kernel, Start, Twin, apply, twin};
 use crate::dtype::DType;
 use crate::xla::{Device, DevicePointer, Output};
 
@@ -12,8 +12,9 @@ pub enum When {
     Busy,
 }
 
-#[derive(Clone, Copy)]
-#[repr(C)]
+impl Twin for When {}
+
+#[apply(twin)]
 pub struct Gate {
     pub when: When,
     /// Thousandths of the spikes.
@@ -29,14 +30,13 @@ impl Gate {
     }
 }
 
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 pub struct Destination {
     pub sums: DevicePointer,
     pub digits: DevicePointer,
     pub count: usize,
-    pub findings: DevicePointer,
-    pub surveyors: u32,
+    pub bounds: DevicePointer,
+    pub bound_count: u32,
     pub gate: Gate,
 }
 
@@ -46,15 +46,15 @@ impl Destination {
             sums: sums.pointer(),
             digits: DevicePointer::NULL,
             count: sums.len(),
-            findings: DevicePointer::NULL,
-            surveyors: 0,
+            bounds: DevicePointer::NULL,
+            bound_count: 0,
             gate: Gate::OPEN,
         }
     }
 
     /// The last argument of a kernel that adds to it.
     pub fn is_exact(&self) -> usize {
-        usize::from(self.surveyors > 0)
+        usize::from(self.bound_count > 0)
     }
 }
 

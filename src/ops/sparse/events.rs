@@ -1,29 +1,29 @@
 //! Plans a launch of `for_each_event` in `kernels/sparse/events.cuh`.
 
 use super::csr::{DeviceCsr, Structure};
-use super::spikes::{DeviceSpikes, Spikes};
-use crate::cuda::{Gpu, Grid};
+use super::spikes::{DeviceSpikeBatch, SpikeBatch};
+use crate::cuda::layout::events::{CHUNK, THREADS};
+use crate::cuda::{Gpu, Grid, apply, twin};
 use crate::xla::Device;
-
-const THREADS: usize = 256;
-const CHUNK: usize = 2048;
 
 // Six blocks fit a multiprocessor, so both kinds start at once.
 const SOURCE_BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 const CHUNK_BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 
-/// `Events` in the header.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 pub struct Events {
     csr: DeviceCsr,
-    spikes: DeviceSpikes,
+    spikes: DeviceSpikeBatch,
     chunks: usize,
     chunk_blocks: u32,
     group_shift: u32,
 }
 
-pub fn plan(structure: &Structure<Device>, spikes: Spikes<Device>, gpu: &Gpu) -> (Events, Grid) {
+pub fn plan(
+    structure: &Structure<Device>,
+    spikes: SpikeBatch<Device>,
+    gpu: &Gpu,
+) -> (Events, Grid) {
     let Structure { vectors, rows, entries, .. } = *structure;
     let sources = vectors * spikes.stride;
     let most_source_blocks = gpu.multiprocessors() * SOURCE_BLOCKS_PER_MULTIPROCESSOR;

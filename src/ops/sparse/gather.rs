@@ -6,17 +6,17 @@ use std::{array, iter};
 use super::csr::{Csr, DeviceCsr, column};
 use super::destination::{Destination, variants};
 use super::number::{Spike, Sum};
-use super::product::{CpuKernel, DeviceWeights, Product, Sources, Weight, Weights, all_types};
-use super::spikes::DeviceSpikes;
-use crate::cuda::{Gpu, Grid, Kernel, Source, Start, source};
+use super::product::{CpuKernel, DeviceWeights, Product, Weight, Weights, all_types};
+use super::spikes::DeviceSpikeBatch;
+use crate::cuda::layout::gather::{PER_LANE, THREADS};
+use crate::cuda::{Gpu, Grid, Kernel, Source, Start, apply, source, twin};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
-use crate::xla::{Call, Device, DevicePointer, Host, Op, Output, Pool};
+use crate::xla::{Device, DevicePointer, Output, Pool};
 
 const SOURCE: Source = source!("sparse/gather.cu");
-const THREADS: usize = 512;
 const WARPS: usize = THREADS / 32;
-const TILE: usize = 32 * 8;
+const TILE: usize = 32 * PER_LANE;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 
 /// Below this many entries over the whole batch, the filter does not repay its launch.
@@ -31,18 +31,14 @@ const LANES: usize = 8;
 
 pub struct Gather;
 
-/// `Filter` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Filter {
-    spikes: DeviceSpikes,
+    spikes: DeviceSpikeBatch,
     bits: DevicePointer,
     words: u32,
 }
 
-/// `Gather` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     csr: DeviceCsr,
     weights: DeviceWeights,
@@ -55,7 +51,7 @@ struct Parameters {
 }
 
 fn gather_kernel(types: [DType; 3], is_exact: usize, is_short: bool) -> Kernel {
-    Kernel::new(SOURCE, "gather", &types).with_sizes(&[is_exact, is_short.into()])
+    Kernel::new::<Parameters>(SOURCE, "gather", &types).with_sizes(&[is_exact, is_short.into()])
 }
 
 /// Only the commonest types have a kernel for short columns.
@@ -64,7 +60,7 @@ fn takes_short_columns([weight, _, sum]: [DType; 3]) -> bool {
 }
 
 fn filter_kernel(spike: DType) -> Kernel {
-    Kernel::new(SOURCE, "build_filter", &[spike])
+    Kernel::new::<Filter>(SOURCE, "build_filter", &[spike])
 }
 
 /// The scratch holds the filter: for each vector, a power of two of 32-bit words.
@@ -120,35 +116,15 @@ pub fn launch(
     )
 }
 
-impl Op for Gather {
-    const NAME: &'static str = "csr_gather";
-
-    fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        let Some((product, [sums, _])) = Product::plain(call, Sources::Columns)? else {
-            return Ok(());
-        };
-        product.run(Self, sums, pool)
-    }
-
-    fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let Some((product, [sums, scratch])) = Product::plain(call, Sources::Columns)? else {
-            return Ok(());
-        };
-        launch(&product, &scratch, Destination::new(&sums), gpu)
-    }
-
-    fn kernels() -> Vec<Kernel> {
-        let filters = [DType::Bool, DType::F32, DType::F64, DType::I32].map(filter_kernel);
-        let long = all_types().map(|types| (types, false));
-        let short =
-            all_types().filter(|&types| takes_short_columns(types)).map(|types| (types, true));
-        long.chain(short)
-            .flat_map(|(types, is_short)| {
-                variants(types[2], move |is_exact| gather_kernel(types, is_exact, is_short))
-            })
-            .chain(filters)
-            .collect()
-    }
+pub fn kernels() -> impl Iterator<Item = Kernel> {
+    let filters = [DType::Bool, DType::F32, DType::F64, DType::I32].map(filter_kernel);
+    let long = all_types().map(|types| (types, false));
+    let short = all_types().filter(|&types| takes_short_columns(types)).map(|types| (types, true));
+    long.chain(short)
+        .flat_map(|(types, is_short)| {
+            variants(types[2], move |is_exact| gather_kernel(types, is_exact, is_short))
+        })
+        .chain(filters)
 }
 
 impl CpuKernel for Gather {

@@ -1,6 +1,6 @@
 //! `sums += W @ spikes` for many vectors at once, at a cost that does not depend on activity.
 //!
-//! The scratch holds the spikes as `turn` lays them out. On a GPU, it may hold bools as bits.
+//! The scratch holds the spikes as `transpose` lays them out. On a GPU, it may hold bools as bits.
 
 use std::{array, hint::black_box, iter, ops::Range};
 
@@ -8,10 +8,10 @@ use super::csr::{Csr, column};
 use super::destination::{Destination, variants};
 use super::number::{Spike, Sum};
 use super::product::{CpuKernel, DeviceWeights, Product, Weight, Weights, all_types};
-use super::spikes::DeviceSpikes;
+use super::spikes::DeviceSpikeBatch;
 use super::tasks::{self, Tasks};
-use super::turn::{BLOCK, Turn, turn};
-use crate::cuda::{Gpu, Kernel, Start, source};
+use super::transpose::{BLOCK, Transpose, transpose};
+use crate::cuda::{Gpu, Kernel, Start, apply, source, twin};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ops::pieces::pieces;
@@ -20,7 +20,7 @@ use crate::xla::{Device, DevicePointer, Host, Output, Pool, Tile, tiles};
 
 /// Entries that make a CPU task worth handing to another thread.
 const TASK_ENTRIES: usize = 1 << 14;
-/// Beyond a slab of this size, which a core's own cache holds, reads are prefetched.
+/// Beyond a panel of this size, which a core's own cache holds, reads are prefetched.
 const CACHED_BYTES: usize = 1 << 19;
 const ENTRIES_AHEAD: usize = 12;
 
@@ -28,20 +28,18 @@ pub struct GatherBatch<'a> {
     pub scratch: Output<'a, Host>,
 }
 
-/// `GatherBatch` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     tasks: Tasks,
     weights: DeviceWeights,
-    spikes: DeviceSpikes,
+    spikes: DeviceSpikeBatch,
     to: Destination,
-    turned: DevicePointer,
+    transposed: DevicePointer,
     width: u32,
 }
 
 fn kernel([weight, _, sum]: [DType; 3], has_bits: bool, is_exact: usize) -> Kernel {
-    Kernel::new(source!("sparse/gather_batch.cu"), "gather_batch", &[weight, sum])
+    Kernel::new::<Parameters>(source!("sparse/gather_batch.cu"), "gather_batch", &[weight, sum])
         .with_sizes(&[has_bits.into(), is_exact])
 }
 
@@ -56,9 +54,14 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
     })
 }
 
-/// The kernel launched last must be the one that does the turn.
-pub fn launch(product: &Product<Device>, turn: Turn, to: Destination, gpu: &Gpu) -> Result<()> {
-    let (spikes, Turn { turned, width, has_bits }) = (product.spikes, turn);
+/// The kernel launched last must be the one that does the transpose.
+pub fn launch(
+    product: &Product<Device>,
+    transpose: Transpose,
+    to: Destination,
+    gpu: &Gpu,
+) -> Result<()> {
+    let (spikes, Transpose { transposed, width, has_bits }) = (product.spikes, transpose);
     ensure!(!has_bits || may_have_bits(product.types()), "these spikes cannot be taken as bits");
     let tasks = Tasks::new(&product.structure);
     let parameters = Parameters {
@@ -66,7 +69,7 @@ pub fn launch(product: &Product<Device>, turn: Turn, to: Destination, gpu: &Gpu)
         weights: product.weights(),
         spikes: spikes.on_device(),
         to,
-        turned,
+        transposed,
         width,
     };
     let grid = tasks::grid(
@@ -92,18 +95,18 @@ impl CpuKernel for GatherBatch<'_> {
     ) -> Result<()> {
         let scratch = self.scratch;
         let (vectors, (_, width)) = (spikes.len() / csr.columns, scratch.vectors()?);
-        ensure!([8, 32].contains(&width), "a slab cannot be {width} vectors wide");
+        ensure!([8, 32].contains(&width), "a panel cannot be {width} vectors wide");
         scratch.expect_len(vectors.next_multiple_of(width) * csr.columns)?;
         match width {
-            8 => in_slabs::<_, _, _, 8>(csr, weights, spikes, sums, scratch.into_slice()?, pool),
-            _ => in_slabs::<_, _, _, 32>(csr, weights, spikes, sums, scratch.into_slice()?, pool),
+            8 => in_panels::<_, _, _, 8>(csr, weights, spikes, sums, scratch.into_slice()?, pool),
+            _ => in_panels::<_, _, _, 32>(csr, weights, spikes, sums, scratch.into_slice()?, pool),
         }
         Ok(())
     }
 }
 
-/// A task takes some rows of one slab.
-fn in_slabs<W: Weight<A>, S: Spike<A>, A: Sum, const L: usize>(
+/// A task takes some rows of one panel.
+fn in_panels<W: Weight<A>, S: Spike<A>, A: Sum, const L: usize>(
     csr: Csr,
     weights: Weights<W>,
     spikes: &[S],
@@ -111,23 +114,23 @@ fn in_slabs<W: Weight<A>, S: Spike<A>, A: Sum, const L: usize>(
     scratch: &mut [A],
     pool: &Pool,
 ) {
-    let (turned, _) = scratch.as_chunks_mut::<L>();
-    turn(spikes, csr.columns, turned, pool);
+    let (transposed, _) = scratch.as_chunks_mut::<L>();
+    transpose(spikes, csr.columns, transposed, pool);
     let rows =
         (TASK_ENTRIES * csr.rows / (csr.indices.len() + csr.rows) + 1).next_multiple_of(BLOCK);
     pool.for_each(tiles(sums, csr.rows, [L, rows]), |tile| {
-        let spikes = &turned[tile.rows().start / L * csr.columns..][..csr.columns];
-        Slab { csr, weights, spikes }.add_rows(tile);
+        let spikes = &transposed[tile.rows().start / L * csr.columns..][..csr.columns];
+        Panel { csr, weights, spikes }.add_rows(tile);
     });
 }
 
-struct Slab<'a, W, A, const L: usize> {
+struct Panel<'a, W, A, const L: usize> {
     csr: Csr<'a>,
     weights: Weights<'a, W>,
     spikes: &'a [[A; L]],
 }
 
-impl<W: Weight<A>, A: Sum, const L: usize> Slab<'_, W, A, L> {
+impl<W: Weight<A>, A: Sum, const L: usize> Panel<'_, W, A, L> {
     /// The tile's rows are vectors, and its columns are rows of the matrix.
     fn add_rows(&self, mut tile: Tile<A>) {
         let rows = tile.columns();

@@ -4,6 +4,9 @@ use crate::dtype::{Bool, Element};
 
 /// A type that products are summed in. Integers wrap, as they do in XLA and on the GPU.
 pub trait Sum: Element + From<u8> {
+    /// What stands for a result of bad input.
+    const SPOILED: Self;
+
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
     fn is_nan(self) -> bool;
@@ -15,6 +18,7 @@ pub trait Sum: Element + From<u8> {
 macro_rules! float_sums {
     ($($float:ty: $bits:ty),+) => {$(
         impl Sum for $float {
+            const SPOILED: Self = Self::NAN;
             fn plus(self, other: Self) -> Self { self + other }
             fn times(self, other: Self) -> Self { self * other }
             fn is_nan(self) -> bool { self.is_nan() }
@@ -28,6 +32,8 @@ macro_rules! float_sums {
 float_sums!(f32: u32, f64: u64);
 
 impl Sum for i32 {
+    const SPOILED: Self = Self::MIN;
+
     fn plus(self, other: Self) -> Self {
         self.wrapping_add(other)
     }

@@ -7,8 +7,8 @@ use std::{array, iter};
 use super::csr::{Csr, Structure, column};
 use super::events::{self, Events};
 use super::number::{Spike, Sum};
-use super::spikes::Spikes;
-use crate::cuda::{Gpu, Kernel, source};
+use super::spikes::SpikeBatch;
+use crate::cuda::{Gpu, Kernel, apply, source, twin};
 use crate::dtype::{Bool, DType, with_type};
 use crate::error::{Result, ensure};
 use crate::xla::{Call, Device, DevicePointer, Host, Input, Op, Output, Pool};
@@ -24,16 +24,16 @@ pub struct Outer;
 
 pub struct Sides<'a, Memory> {
     pub structure: Structure<'a, Memory>,
-    pub left: Spikes<'a, Memory>,
-    pub right: Spikes<'a, Memory>,
+    pub left: SpikeBatch<'a, Memory>,
+    pub right: SpikeBatch<'a, Memory>,
 }
 
 impl<'a, Memory: Copy> Sides<'a, Memory> {
     pub fn new(
         indices: Input<'a, Memory>,
         indptr: Input<'a, Memory>,
-        left: Spikes<'a, Memory>,
-        right: Spikes<'a, Memory>,
+        left: SpikeBatch<'a, Memory>,
+        right: SpikeBatch<'a, Memory>,
         sums: &Output<Memory>,
     ) -> Result<Self> {
         let structure = Structure::new(indices, indptr, left.sizes(), right.sizes())?;
@@ -56,15 +56,18 @@ impl<'a, Memory: Copy> Sides<'a, Memory> {
 fn arguments<Memory: Copy>(call: Call<Memory>) -> Result<Option<(Sides<Memory>, Output<Memory>)>> {
     let ([indices, indptr, left, right], [sums]) =
         call.buffers(["indices", "indptr", "left", "right"], ["sums"], 1)?;
-    let sides =
-        Sides::new(indices, indptr, Spikes::unpacked(left)?, Spikes::unpacked(right)?, &sums)?;
+    let sides = Sides::new(
+        indices,
+        indptr,
+        SpikeBatch::unpacked(left)?,
+        SpikeBatch::unpacked(right)?,
+        &sums,
+    )?;
     sums.expect_len(indices.len())?;
     Ok((!sides.structure.has_no_work()).then_some((sides, sums)))
 }
 
-/// `Outer` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     events: Events,
     right: DevicePointer,
@@ -72,7 +75,7 @@ struct Parameters {
 }
 
 fn kernel(types: [DType; 3]) -> Kernel {
-    Kernel::new(source!("sparse/outer.cu"), "outer", &types)
+    Kernel::new::<Parameters>(source!("sparse/outer.cu"), "outer", &types)
 }
 
 impl Op for Outer {

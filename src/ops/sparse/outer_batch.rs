@@ -1,9 +1,10 @@
 //! `sums[entry] = left[:, row] · right[:, column]` for many vectors.
 //!
 //! One side holds the spikes, and the cost falls with their activity. On a GPU either side may be
-//! bits, and the scratch has one bit for each spike; on CPU it holds both sides in slabs. Sums are in
-//! a fixed order, unless a GPU takes tiles. Where entries are too few to fill a GPU, the sums are
-//! `[parts, entries]`: each part takes some of the vectors, and the first ends up with the total.
+//! bits, and the scratch has one bit for each spike; on CPU it holds both sides in panels. Sums are
+//! in a fixed order, unless a GPU takes tiles. Where entries are too few to fill a GPU, the sums
+//! are `[parts, entries]`: each part takes some of the vectors, and the first ends up with the
+//! total.
 
 use std::{array, hint::black_box, iter};
 
@@ -11,35 +12,34 @@ use super::csr::{Csr, column};
 use super::destination::{Destination, Gate};
 use super::number::{Spike, Sum, count_active};
 use super::outer::{self, CpuOuter, Sides};
-use super::spikes::{DeviceSpikes, Spikes};
-use super::tasks::{self, TEAM, Tasks};
+use super::spikes::{DeviceSpikeBatch, SpikeBatch};
+use super::tasks::{self, Tasks};
 use super::tiles::{self, Tiling};
-use super::turn::{Turn, turn};
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use super::transpose::{Transpose, transpose};
+use crate::cuda::layout::outer_batch::DEPTH;
+use crate::cuda::layout::product::CPU_LANES as LANES;
+use crate::cuda::layout::tasks::TEAM;
+use crate::cuda::{Gpu, Grid, Kernel, apply, source, twin};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::simd::vectorized;
 use crate::xla::{Call, Device, DevicePointer, Host, Input, MAX_AXIS, Op, Output, Pool};
 
 /// Entries that a team of the CUDA kernel takes at a time.
-const PASS: usize = 4 * TEAM;
+const PASS: usize = DEPTH * TEAM;
 const ADDING_THREADS: usize = 256;
 
-/// Vectors in a slab on CPU.
-const LANES: usize = 32;
-/// An entry of a slab costs as much as this many single terms.
-const SLAB_COST: usize = 3;
+/// An entry of a panel costs as much as this many single terms.
+const PANEL_COST: usize = 3;
 const TASK_ENTRIES: usize = 1 << 14;
 
 pub struct OuterBatch;
 
-/// `OuterBatch` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     tasks: Tasks,
-    left: DeviceSpikes,
-    right: DeviceSpikes,
+    left: DeviceSpikeBatch,
+    right: DeviceSpikeBatch,
     bits: DevicePointer,
     sums: DevicePointer,
     fractions: u32,
@@ -49,29 +49,27 @@ struct Parameters {
 }
 
 fn kernel(right: DType, sum: DType) -> Kernel {
-    Kernel::new(source!("sparse/outer_batch.cu"), "outer_batch", &[right, sum])
+    Kernel::new::<Parameters>(source!("sparse/outer_batch.cu"), "outer_batch", &[right, sum])
 }
 
 fn adding_kernel(sum: DType) -> Kernel {
-    Kernel::new(source!("sparse/outer_batch.cu"), "add_parts", &[sum])
+    Kernel::new::<Parameters>(source!("sparse/outer_batch.cu"), "add_parts", &[sum])
 }
 
-/// `OuterTiles` in its kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct TileParameters {
     tiling: Tiling,
-    right: DeviceSpikes,
+    right: DeviceSpikeBatch,
     to: Destination,
 }
 
 fn tile_kernel(column: DType) -> Kernel {
-    Kernel::new(source!("sparse/outer_tiles.cu"), "outer_tiles", &[column])
+    Kernel::new::<TileParameters>(source!("sparse/outer_tiles.cu"), "outer_tiles", &[column])
 }
 
 struct Arguments<'a, Memory> {
     sides: Sides<'a, Memory>,
-    /// The columns, short if there are such, and the cuts.
+    /// The columns, short if there are such, and the tile starts.
     tiled: [Input<'a, Memory>; 2],
     sums: Output<'a, Memory>,
     scratch: Output<'a, Memory>,
@@ -80,17 +78,19 @@ struct Arguments<'a, Memory> {
 impl<'a, Memory: Copy> Arguments<'a, Memory> {
     fn new(call: Call<'a, Memory>) -> Result<Self> {
         let columns = call.size("columns", 0..=MAX_AXIS)?;
-        let inputs = ["indices", "indptr", "left", "right", "short columns", "cuts"];
-        let ([indices, indptr, left, right, short, cuts], [sums, scratch]) =
+        let inputs = ["indices", "indptr", "left", "right", "short columns", "tile_starts"];
+        let ([indices, indptr, left, right, short, tile_starts], [sums, scratch]) =
             call.buffers(inputs, ["sums", "scratch"], 0)?;
-        let (left, right) =
-            (Spikes::new(left, indptr.len().saturating_sub(1))?, Spikes::new(right, columns)?);
+        let (left, right) = (
+            SpikeBatch::new(left, indptr.len().saturating_sub(1))?,
+            SpikeBatch::new(right, columns)?,
+        );
         let sides = Sides::new(indices, indptr, left, right, &sums)?.with_work()?;
         let (parts, _) = sums.vectors()?;
         ensure!((1..=left.vectors).contains(&parts), "the vectors cannot be in {parts} parts");
         Ok(Self {
             sides,
-            tiled: [if short.len() > 0 { short } else { indices }, cuts],
+            tiled: [if short.len() > 0 { short } else { indices }, tile_starts],
             sums,
             scratch,
         })
@@ -102,7 +102,7 @@ impl Op for OuterBatch {
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
         let Arguments { sides, sums, scratch, .. } = Arguments::new(call)?;
-        sides.run(InSlabs { scratch }, sums, pool)
+        sides.run(InPanels { scratch }, sums, pool)
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
@@ -122,7 +122,12 @@ impl Op for OuterBatch {
         }
         scratch.expect_dtype(&[DType::U32])?;
         let events = if events_are_rows { left } else { right };
-        Turn::new(events, sums.dtype(), &scratch)?.launch(events, sums.dtype(), Gate::OPEN, gpu)?;
+        Transpose::new(events, sums.dtype(), &scratch)?.launch(
+            events,
+            sums.dtype(),
+            Gate::OPEN,
+            gpu,
+        )?;
 
         // Most fractions are then one pass.
         let tasks = Tasks::new(&structure);
@@ -159,18 +164,18 @@ impl Op for OuterBatch {
 }
 
 /// Writes the sums afresh. With no scratch, it takes the vectors one by one.
-pub struct InSlabs<'a> {
+pub struct InPanels<'a> {
     pub scratch: Output<'a, Host>,
 }
 
-impl InSlabs<'_> {
+impl InPanels<'_> {
     /// What a dense left side costs, in passes of one vector over the entries.
     pub fn passes(&self, vectors: usize) -> usize {
-        if self.scratch.len() == 0 { vectors } else { SLAB_COST * vectors.div_ceil(LANES) }
+        if self.scratch.len() == 0 { vectors } else { PANEL_COST * vectors.div_ceil(LANES) }
     }
 }
 
-impl CpuOuter for InSlabs<'_> {
+impl CpuOuter for InPanels<'_> {
     fn run<L: Spike<A>, R: Spike<A>, A: Sum>(
         self,
         csr: Csr,
@@ -181,18 +186,18 @@ impl CpuOuter for InSlabs<'_> {
     ) -> Result<()> {
         pool.for_each(sums.chunks_mut(16 * TASK_ENTRIES), |sums| sums.fill(A::default()));
         let vectors = left.len() / csr.rows;
-        let slabs = vectors.div_ceil(LANES);
+        let panels = vectors.div_ceil(LANES);
         if count_active(left) <= self.passes(vectors) * csr.rows {
             return outer::ByEvents.run(csr, left, right, sums, pool);
         }
-        self.scratch.expect_len(slabs * LANES * (csr.rows + csr.columns))?;
-        let (turned, _) = self.scratch.into_slice::<A>()?.as_chunks_mut::<LANES>();
-        let (by_row, by_column) = turned.split_at_mut(slabs * csr.rows);
-        turn(left, csr.rows, by_row, pool);
-        turn(right, csr.columns, by_column, pool);
+        self.scratch.expect_len(panels * LANES * (csr.rows + csr.columns))?;
+        let (transposed, _) = self.scratch.into_slice::<A>()?.as_chunks_mut::<LANES>();
+        let (by_row, by_column) = transposed.split_at_mut(panels * csr.rows);
+        transpose(left, csr.rows, by_row, pool);
+        transpose(right, csr.columns, by_column, pool);
         pool.for_each(sums.chunks_mut(TASK_ENTRIES).enumerate(), |(task, sums)| {
             for (left, right) in iter::zip(by_row.chunks(csr.rows), by_column.chunks(csr.columns)) {
-                add_slab(csr, left, right, task * TASK_ENTRIES, sums);
+                add_panel(csr, left, right, task * TASK_ENTRIES, sums);
             }
         });
         Ok(())
@@ -200,7 +205,7 @@ impl CpuOuter for InSlabs<'_> {
 }
 
 /// `sums` are those of the entries from `first`.
-fn add_slab<A: Sum>(
+fn add_panel<A: Sum>(
     csr: Csr,
     left: &[[A; LANES]],
     right: &[[A; LANES]],

@@ -6,8 +6,8 @@ use std::iter;
 use super::csr::{Csr, Structure, column};
 use super::number::{Spike, Sum, count_active};
 use super::outer::{CpuOuter, Sides};
-use super::outer_batch::InSlabs;
-use super::spikes::Spikes;
+use super::outer_batch::InPanels;
+use super::spikes::SpikeBatch;
 use crate::cuda::{Gpu, Kernel};
 use crate::error::{Error, Result};
 use crate::xla::{Call, Device, Host, Op, Pool};
@@ -30,12 +30,12 @@ impl Op for OuterView {
             ["indices", "indptr", "left", "right", "view indices", "view indptr", "positions"];
         let ([indices, indptr, left, right, rows, offsets, positions], [sums, scratch]) =
             call.buffers(inputs, ["sums", "scratch"], 0)?;
-        let (left, right) = (Spikes::unpacked(left)?, Spikes::unpacked(right)?);
+        let (left, right) = (SpikeBatch::unpacked(left)?, SpikeBatch::unpacked(right)?);
         let sides = Sides::new(indices, indptr, left, right, &sums)?.with_work()?;
         rows.expect_len(indices.len())?;
         positions.expect_len(indices.len())?;
         let view = Structure::new(rows, offsets, right.sizes(), left.sizes())?.on_host()?;
-        let by_rows = InSlabs { scratch };
+        let by_rows = InPanels { scratch };
         sides.run(ByColumns { view, positions: positions.slice()?, by_rows }, sums, pool)
     }
 
@@ -51,11 +51,12 @@ impl Op for OuterView {
 struct ByColumns<'a> {
     view: Csr<'a>,
     positions: &'a [i32],
-    by_rows: InSlabs<'a>,
+    by_rows: InPanels<'a>,
 }
 
 impl CpuOuter for ByColumns<'_> {
-    /// Each task owns a span of the sums. Positions rise within a column, so it can search for its own.
+    /// Each task owns a span of the sums. Positions rise within a column, so it can search for its
+    /// own.
     fn run<L: Spike<A>, R: Spike<A>, A: Sum>(
         self,
         csr: Csr,

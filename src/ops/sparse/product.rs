@@ -5,18 +5,12 @@ use num_traits::AsPrimitive;
 
 use super::csr::{Csr, Structure};
 use super::number::{Spike, Sum, active_thousandths};
-use super::spikes::Spikes;
+use super::spikes::SpikeBatch;
+use crate::cuda::{apply, twin};
 use crate::dtype::{Bool, DType, Element, with_type};
 use crate::error::{Error, Result, ensure};
 use crate::simd::prefetch;
-use crate::xla::{Call, Device, DevicePointer, Host, Input, Output, Pool};
-
-/// The axis of the matrix that the spikes run along.
-#[derive(Clone, Copy)]
-pub enum Sources {
-    Rows,
-    Columns,
-}
+use crate::xla::{Device, DevicePointer, Host, Input, Output, Pool};
 
 pub struct Product<'a, Memory> {
     pub structure: Structure<'a, Memory>,
@@ -24,7 +18,7 @@ pub struct Product<'a, Memory> {
     /// Of each entry's weight in `data`, if the structure is a column-major view.
     pub positions: Option<Input<'a, Memory>>,
     pub short_columns: Option<ShortColumns<'a, Memory>>,
-    pub spikes: Spikes<'a, Memory>,
+    pub spikes: SpikeBatch<'a, Memory>,
     pub sum: DType,
 }
 
@@ -37,14 +31,12 @@ pub struct ShortColumns<'a, Memory> {
     pub high: Input<'a, Memory>,
 }
 
-/// The sums, which are updated in place, and the scratch.
-type Outputs<'a, Memory> = [Output<'a, Memory>; 2];
-
 impl<'a, Memory: Copy> Product<'a, Memory> {
+    #[inline(always)]
     pub fn new(
         structure: Structure<'a, Memory>,
         data: Input<'a, Memory>,
-        spikes: Spikes<'a, Memory>,
+        spikes: SpikeBatch<'a, Memory>,
         sum: DType,
     ) -> Result<Self> {
         data.expect_either_len(1, structure.entries)?;
@@ -52,23 +44,6 @@ impl<'a, Memory: Copy> Product<'a, Memory> {
         let types = product.types();
         ensure!(all_types().any(|known| known == types), "no kernel has the types {types:?}");
         Ok(product)
-    }
-
-    /// From a call with no index. `None` if the sums stay as they are.
-    pub fn plain(
-        call: Call<'a, Memory>,
-        sources: Sources,
-    ) -> Result<Option<(Self, Outputs<'a, Memory>)>> {
-        let ([data, indices, indptr, spikes], outputs) =
-            call.buffers(["data", "indices", "indptr", "spikes"], ["sums", "scratch"], 1)?;
-        let spikes = Spikes::unpacked(spikes)?;
-        let (from, to) = (spikes.sizes(), outputs[0].vectors()?);
-        let structure = match sources {
-            Sources::Rows => Structure::new(indices, indptr, from, to),
-            Sources::Columns => Structure::new(indices, indptr, to, from),
-        }?;
-        let product = Self::new(structure, data, spikes, outputs[0].dtype())?;
-        Ok((!product.structure.has_no_work()).then_some((product, outputs)))
     }
 
     /// A shared weight needs none.
@@ -81,6 +56,7 @@ impl<'a, Memory: Copy> Product<'a, Memory> {
     }
 
     /// Empty ones are none.
+    #[inline(always)]
     pub fn with_short_columns(self, short: ShortColumns<'a, Memory>) -> Result<Self> {
         if short.low.len() == 0 {
             return Ok(self);
@@ -98,11 +74,9 @@ impl<'a, Memory: Copy> Product<'a, Memory> {
     }
 }
 
-/// `Weights` in `kernels/sparse/csr.cuh`.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 pub struct DeviceWeights {
-    data: DevicePointer,
+    pub data: DevicePointer,
     positions: DevicePointer,
     last_position: u32,
     shared: bool,

@@ -8,22 +8,18 @@ use super::destination::{Destination, variants};
 use super::events::{self, Events};
 use super::number::{Spike, Sum};
 use super::parts::{MOST_PARTS, count_parts, for_each_vector, sum_in_parts};
-use super::product::{CpuKernel, DeviceWeights, Product, Sources, Weight, Weights, all_types};
-use crate::cuda::{Gpu, Kernel, source};
+use super::product::{CpuKernel, DeviceWeights, Product, Weight, Weights, all_types};
+use crate::cuda::{Gpu, Kernel, apply, source, twin};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::pieces::pieces;
 use crate::simd::prefetch;
-use crate::xla::{Call, Device, Host, Op, Output, Pool};
+use crate::xla::{Device, Host, Output, Pool};
 
 /// Indices in a cache line.
 const LINE: usize = 16;
 
-pub struct Scatter;
-
-/// `Scatter` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     events: Events,
     weights: DeviceWeights,
@@ -31,7 +27,8 @@ struct Parameters {
 }
 
 fn kernel(types: [DType; 3], is_exact: usize) -> Kernel {
-    Kernel::new(source!("sparse/scatter.cu"), "scatter", &types).with_sizes(&[is_exact])
+    Kernel::new::<Parameters>(source!("sparse/scatter.cu"), "scatter", &types)
+        .with_sizes(&[is_exact])
 }
 
 pub fn launch(product: &Product<Device>, to: Destination, gpu: &Gpu) -> Result<()> {
@@ -45,28 +42,8 @@ pub fn launch(product: &Product<Device>, to: Destination, gpu: &Gpu) -> Result<(
     )
 }
 
-impl Op for Scatter {
-    const NAME: &'static str = "csr_scatter";
-
-    fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        let Some((product, [sums, scratch])) = Product::plain(call, Sources::Rows)? else {
-            return Ok(());
-        };
-        product.run(OnCpu { scratch }, sums, pool)
-    }
-
-    fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let Some((product, [sums, _])) = Product::plain(call, Sources::Rows)? else {
-            return Ok(());
-        };
-        launch(&product, Destination::new(&sums), gpu)
-    }
-
-    fn kernels() -> Vec<Kernel> {
-        all_types()
-            .flat_map(|types| variants(types[2], move |is_exact| kernel(types, is_exact)))
-            .collect()
-    }
+pub fn kernels() -> impl Iterator<Item = Kernel> {
+    all_types().flat_map(|types| variants(types[2], move |is_exact| kernel(types, is_exact)))
 }
 
 pub struct OnCpu<'a> {
@@ -123,18 +100,19 @@ impl<W: Copy + Sync> Matrix<'_, W> {
             return self.deliver(spikes, all, sums);
         }
 
-        // Cut the entries where each part gets as many active ones, in the middle of a row if need be.
-        let mut cuts = [all.end; MOST_PARTS + 1];
+        // Cut the entries where each part gets as many active ones, in the middle of a row if need
+        // be.
+        let mut bounds = [all.end; MOST_PARTS + 1];
         let (mut part, mut seen) = (0, 0);
         csr.for_each_event(spikes, all, |_, entries| {
             while part < parts && active / parts * part < seen + entries.len() {
-                cuts[part] = entries.start + active / parts * part - seen;
+                bounds[part] = entries.start + active / parts * part - seen;
                 part += 1;
             }
             seen += entries.len();
         });
         sum_in_parts(parts, sums, scratch, pool, |part, copy| {
-            self.deliver(spikes, cuts[part]..cuts[part + 1], copy);
+            self.deliver(spikes, bounds[part]..bounds[part + 1], copy);
         });
     }
 

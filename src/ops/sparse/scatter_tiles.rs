@@ -2,26 +2,30 @@
 
 use super::destination::{Destination, variants};
 use super::product::{DeviceWeights, Product, all_types};
+use super::regroup::{self, Copies};
 use super::tiles::{self, Tiling};
-use super::turn::Turn;
-use crate::cuda::{Gpu, Kernel, Start, source};
+use super::transpose::Transpose;
+use crate::cuda::{Gpu, Kernel, Start, apply, source, twin};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::xla::{Device, Input};
+use crate::xla::{Device, DevicePointer, Input};
 
-/// `ScatterTiles` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     tiling: Tiling,
     weights: DeviceWeights,
+    samples: DevicePointer,
     to: Destination,
-    turn: Turn,
+    transpose: Transpose,
 }
 
 fn kernel([weight, _, sum]: [DType; 3], column: DType, is_exact: usize) -> Kernel {
-    Kernel::new(source!("sparse/scatter_tiles.cu"), "scatter_tiles", &[weight, column, sum])
-        .with_sizes(&[is_exact])
+    Kernel::new::<Parameters>(
+        source!("sparse/scatter_tiles.cu"),
+        "scatter_tiles",
+        &[weight, column, sum],
+    )
+    .with_sizes(&[is_exact])
 }
 
 pub fn kernels() -> impl Iterator<Item = Kernel> {
@@ -34,14 +38,16 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
     )
 }
 
-/// Returns false, and does nothing, if tiles do not suit this product. Given a turn, it does that
-/// instead when its gate is shut, and so comes before the gather.
+/// Returns false, and does nothing, if tiles do not suit this product. Given a transpose, it does
+/// that instead when its gate is shut, and so comes before the gather. Given room for copies, it
+/// takes the rows to be unsorted.
 pub fn launch(
     product: &Product<Device>,
-    cuts: Input<Device>,
+    tile_starts: Input<Device>,
     least_entries: usize,
     to: Destination,
-    turn: Option<Turn>,
+    transpose: Option<Transpose>,
+    copies: Option<Copies>,
     gpu: &Gpu,
 ) -> Result<bool> {
     let is_aligned = product.positions.iter().chain([&product.data]).all(|x| x.is_aligned());
@@ -50,10 +56,10 @@ pub fn launch(
     }
     let indices = product.short_columns.map_or(product.structure.indices, |short| short.low);
     let bytes = if product.sum == DType::I32 { 4 } else { 8 };
-    let Some((tiling, grid)) = tiles::plan(
+    let Some((mut tiling, grid)) = tiles::plan(
         &product.structure,
         product.spikes,
-        [indices, cuts],
+        [indices, tile_starts],
         bytes,
         least_entries,
         gpu,
@@ -61,9 +67,18 @@ pub fn launch(
     else {
         return Ok(false);
     };
-    let kernel = kernel(product.types(), indices.dtype(), to.is_exact());
-    let start = if turn.is_some() { Start::InOrder } else { to.gate.start_of_scatter() };
-    let turn = turn.unwrap_or(Turn::NONE);
-    let parameters = Parameters { tiling, weights: product.weights(), to, turn };
+    let (mut weights, mut column) = (product.weights(), indices.dtype());
+    if let Some(copies) = copies.filter(|_| tiling.tiles() > 1) {
+        if tiling.tiles() > regroup::MOST_TILES {
+            return Ok(false);
+        }
+        copies.fill(product, tiling, gpu)?;
+        (tiling, weights.data, column) =
+            (tiling.regrouped(copies.columns), copies.weights, DType::U16);
+    }
+    let kernel = kernel(product.types(), column, to.is_exact());
+    let start = if transpose.is_some() { Start::InOrder } else { to.gate.start_of_scatter() };
+    let transpose = transpose.unwrap_or(Transpose::NONE);
+    let parameters = Parameters { tiling, weights, samples: product.data.pointer(), to, transpose };
     gpu.launch_with(start, kernel, grid, &parameters).map(|()| true)
 }

@@ -1,11 +1,12 @@
 //! Vectors of spikes: bools, bits in 32-bit words, or graded values of the type that is summed in.
 
+use crate::cuda::{apply, twin};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::xla::{Device, DevicePointer, Input};
 
 #[derive(Clone, Copy)]
-pub struct Spikes<'a, Memory> {
+pub struct SpikeBatch<'a, Memory> {
     pub buffer: Input<'a, Memory>,
     pub vectors: usize,
     pub size: usize,
@@ -13,7 +14,7 @@ pub struct Spikes<'a, Memory> {
     pub stride: usize,
 }
 
-impl<'a, Memory: Copy> Spikes<'a, Memory> {
+impl<'a, Memory: Copy> SpikeBatch<'a, Memory> {
     /// Vectors of `size`, which bits do not show by themselves.
     pub fn new(buffer: Input<'a, Memory>, size: usize) -> Result<Self> {
         let (vectors, width) = buffer.vectors()?;
@@ -38,10 +39,8 @@ impl<'a, Memory: Copy> Spikes<'a, Memory> {
     }
 }
 
-/// `Spikes` in `kernels/sparse/spikes.cuh`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct DeviceSpikes {
+#[apply(twin)]
+pub struct DeviceSpikeBatch {
     data: DevicePointer,
     stride: usize,
     vectors: u32,
@@ -51,9 +50,9 @@ pub struct DeviceSpikes {
     is_aligned: bool,
 }
 
-impl Spikes<'_, Device> {
-    pub fn on_device(&self) -> DeviceSpikes {
-        DeviceSpikes {
+impl SpikeBatch<'_, Device> {
+    pub fn on_device(&self) -> DeviceSpikeBatch {
+        DeviceSpikeBatch {
             data: self.buffer.pointer(),
             stride: self.stride,
             vectors: self.vectors as u32,

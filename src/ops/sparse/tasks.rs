@@ -1,15 +1,11 @@
 //! Plans the tasks of `kernels/sparse/tasks.cuh`.
 
 use super::csr::{DeviceCsr, Structure};
-use crate::cuda::{Gpu, Grid};
+use crate::cuda::layout::tasks::{TEAM, THREADS};
+use crate::cuda::{Gpu, Grid, apply, twin};
 use crate::xla::Device;
 
-const THREADS: usize = 1024;
-pub const TEAM: usize = 8;
-
-/// `Tasks` in the header.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 pub struct Tasks {
     csr: DeviceCsr,
     pub chunk: usize,

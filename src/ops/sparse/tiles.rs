@@ -1,13 +1,13 @@
 //! Plans a launch of `visit_tile` in `kernels/sparse/tiles.cuh`.
 
 use super::csr::{DeviceCsr, Structure};
-use super::spikes::{DeviceSpikes, Spikes};
-use crate::cuda::{Gpu, Grid};
+use super::spikes::{DeviceSpikeBatch, SpikeBatch};
+use crate::cuda::layout::tiles::THREADS;
+use crate::cuda::{Gpu, Grid, apply, twin};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::xla::{Device, DevicePointer, Input, MAX_AXIS};
 
-const THREADS: usize = 1024;
 /// The kernel's lists, and what the driver keeps for a block.
 const OTHER_SHARED_BYTES: usize = 24 * THREADS;
 /// Wider tiles take too much from the first cache, which holds the reads that are under way.
@@ -22,18 +22,27 @@ const BLOCK_COST: usize = 6000;
 const RUN_COST: usize = 40;
 const TARGET_COST: usize = 1;
 
-/// `Tiling` in the header.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 pub struct Tiling {
     csr: DeviceCsr,
-    spikes: DeviceSpikes,
+    spikes: DeviceSpikeBatch,
     columns: DevicePointer,
-    cuts: DevicePointer,
+    tile_starts: DevicePointer,
     pieces: u32,
     pieces_per_tile: u32,
-    width: u32,
+    pub width: u32,
     parts: u32,
+    is_regrouped: bool,
+}
+
+impl Tiling {
+    pub fn tiles(&self) -> usize {
+        self.pieces.div_ceil(self.pieces_per_tile) as usize
+    }
+
+    pub fn regrouped(self, columns: DevicePointer) -> Self {
+        Self { columns, is_regrouped: true, ..self }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -80,38 +89,39 @@ fn choose(
 /// For tiles with `column_bytes` for each column, and `least_entries` or more on average. `None` if
 /// there are no such tiles, or if `least_entries` is 0.
 ///
-/// `indices` are the columns, or their low 16 bits. The columns are in pieces, whose width is a power
-/// of two. For each piece but the first, `cuts` holds where each row reaches it.
+/// `indices` are the columns, or their low 16 bits. The columns are in pieces, whose width is a
+/// power of two. For each piece but the first, `tile_starts` holds where each row reaches it.
 pub fn plan(
     structure: &Structure<Device>,
-    spikes: Spikes<Device>,
-    [indices, cuts]: [Input<Device>; 2],
+    spikes: SpikeBatch<Device>,
+    [indices, tile_starts]: [Input<Device>; 2],
     column_bytes: usize,
     least_entries: usize,
     gpu: &Gpu,
 ) -> Result<Option<(Tiling, Grid)>> {
     let Structure { vectors, rows, columns, entries, .. } = *structure;
-    let pieces = cuts.len() / rows + 1;
+    let pieces = tile_starts.len() / rows + 1;
     indices.expect_dtype(&[DType::U16, DType::I32])?;
     indices.expect_len(entries)?;
-    cuts.expect(DType::I32, (pieces - 1) * rows)?;
+    tile_starts.expect(DType::I32, (pieces - 1) * rows)?;
     let covered = columns.div_ceil(columns.div_ceil(pieces).next_power_of_two());
     ensure!(covered == pieces, "{columns} columns cannot be in {pieces} pieces");
     if !(least_entries > 0 && indices.is_aligned() && (4..=MAX_AXIS).contains(&entries)) {
         return Ok(None);
     }
-    let room = gpu.most_shared_bytes().saturating_sub(OTHER_SHARED_BYTES).min(MOST_TILE_BYTES);
-    let most_width = (room / column_bytes).saturating_sub(64);
+    let capacity = gpu.most_shared_bytes().saturating_sub(OTHER_SHARED_BYTES).min(MOST_TILE_BYTES);
+    let most_width = (capacity / column_bytes).saturating_sub(64);
     Ok(choose(structure, pieces, most_width, least_entries, gpu.multiprocessors()).map(|shape| {
         let tiling = Tiling {
             csr: structure.on_device(),
             spikes: spikes.on_device(),
             columns: indices.pointer(),
-            cuts: cuts.pointer(),
+            tile_starts: tile_starts.pointer(),
             pieces: pieces as u32,
             pieces_per_tile: shape.pieces_per_tile as u32,
             width: shape.width as u32,
             parts: shape.parts as u32,
+            is_regrouped: false,
         };
         let bytes = (shape.width.next_multiple_of(32) + 32) * column_bytes;
         let grid = Grid::new(vectors * shape.tiles * shape.parts, THREADS).sharing(bytes);

@@ -5,14 +5,11 @@ use std::iter;
 use half::{bf16, f16};
 
 use super::ring::{DeviceRing, Ring};
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use crate::cuda::layout::arrivals::{DEPTH, THREADS};
+use crate::cuda::{Gpu, Grid, Kernel, apply, source, twin};
 use crate::dtype::{DType, Element, with_type};
 use crate::error::Result;
 use crate::xla::{Call, Device, DevicePointer, Host, MAX_AXIS, Op, Output, Pool};
-
-const THREADS: usize = 256;
-/// Targets that a thread takes.
-const DEPTH: usize = 4;
 
 pub struct Arrivals;
 
@@ -27,9 +24,7 @@ fn arguments<Memory>(call: Call<Memory>) -> Result<(Ring<Memory>, [Output<Memory
     Ok((ring, [sums, arrived]))
 }
 
-/// `Arrivals` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     ring: DeviceRing,
     arrived: DevicePointer,
@@ -37,7 +32,7 @@ struct Parameters {
 }
 
 fn kernel(word: DType) -> Kernel {
-    Kernel::new(source!("synapse/arrivals.cu"), "take_arrivals", &[word])
+    Kernel::new::<Parameters>(source!("synapse/arrivals.cu"), "take_arrivals", &[word])
 }
 
 fn take<T: Element>(ring: Ring<Host>, [sums, arrived]: [Output<Host>; 2]) -> Result<()> {

@@ -1,8 +1,8 @@
 //! The entries of a procedural matrix, as `jax_ops/_synapse/draws.py` describes them.
 
-use crate::ops::threefry::threefry;
 use crate::real::Real;
 use crate::simd::vectorized;
+use crate::threefry::threefry;
 
 /// Entries that are drawn at a time.
 const LANES: usize = 32;

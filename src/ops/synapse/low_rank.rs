@@ -2,14 +2,14 @@
 
 use std::{array, iter};
 
-use crate::cuda::{Gpu, Kernel, source};
+use crate::cuda::{Gpu, Kernel, apply, source, twin};
 use crate::dtype::{Bool, DType, with_type};
 use crate::error::{Result, ensure};
 use crate::ops::sparse::csr::{Structure, column};
 use crate::ops::sparse::events::{self, Events};
 use crate::ops::sparse::number::{Spike, Sum};
 use crate::ops::sparse::parts::share_sources;
-use crate::ops::sparse::spikes::Spikes;
+use crate::ops::sparse::spikes::SpikeBatch;
 use crate::simd::{for_each_nonzero, prefetch};
 use crate::xla::{Call, Device, DevicePointer, Host, Input, MAX_AXIS, Op, Output, Pool};
 
@@ -20,7 +20,7 @@ pub struct LowRank;
 
 struct Arguments<'a, Memory> {
     structure: Structure<'a, Memory>,
-    spikes: Spikes<'a, Memory>,
+    spikes: SpikeBatch<'a, Memory>,
     left: Input<'a, Memory>,
     right: Input<'a, Memory>,
     rank: usize,
@@ -34,7 +34,7 @@ impl<'a, Memory: Copy> Arguments<'a, Memory> {
         let ([left, right, spikes, indices, indptr], [sums, scratch]) =
             call.buffers(["left", "right", "spikes", "indices", "indptr"], ["sums", "scratch"], 1)?;
         let (rows, rank) = left.vectors()?;
-        let spikes = Spikes::new(spikes, rows)?;
+        let spikes = SpikeBatch::new(spikes, rows)?;
         let structure = Structure::new(indices, indptr, spikes.sizes(), sums.vectors()?)?;
         ensure!(!structure.has_no_work(), "the matrix must not be empty");
         ensure!((1..MAX_AXIS / 2).contains(&rank), "the rank must not be {rank}");
@@ -46,9 +46,7 @@ impl<'a, Memory: Copy> Arguments<'a, Memory> {
     }
 }
 
-/// `LowRank` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     events: Events,
     left: DevicePointer,
@@ -58,7 +56,7 @@ struct Parameters {
 }
 
 fn kernel(types: [DType; 2]) -> Kernel {
-    Kernel::new(source!("synapse/low_rank.cu"), "low_rank", &types)
+    Kernel::new::<Parameters>(source!("synapse/low_rank.cu"), "low_rank", &types)
 }
 
 impl Op for LowRank {

@@ -1,17 +1,17 @@
 //! Products with a matrix whose entries are drawn again whenever they are needed.
 
 use super::draws::Draws;
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use crate::cuda::layout::procedural::THREADS;
+use crate::cuda::{Gpu, Grid, Kernel, apply, source, twin};
 use crate::dtype::{Bool, DType, with_type};
 use crate::error::{Result, ensure};
 use crate::ops::sparse::number::{Spike, Sum};
 use crate::ops::sparse::parts::share_sources;
-use crate::ops::sparse::spikes::{DeviceSpikes, Spikes};
+use crate::ops::sparse::spikes::{DeviceSpikeBatch, SpikeBatch};
 use crate::real::Real;
 use crate::simd::for_each_nonzero;
 use crate::xla::{Call, Device, DevicePointer, Host, Input, MAX_AXIS, Op, Output, Pool};
 
-const THREADS: usize = 256;
 /// The most entries of a row that one block takes.
 const PIECE: usize = 2048;
 /// Blocks beyond these would only look for spikes, which a loop does for less.
@@ -26,7 +26,7 @@ struct Arguments<'a, Memory> {
     seed: Input<'a, Memory>,
     /// One for all, or the two ends of a range.
     weights: Input<'a, Memory>,
-    spikes: Spikes<'a, Memory>,
+    spikes: SpikeBatch<'a, Memory>,
     rows: usize,
     columns: usize,
     outdegree: usize,
@@ -44,7 +44,7 @@ impl<'a, Memory: Copy> Arguments<'a, Memory> {
             (size("sources")?, size("outdegree")?, call.flag("scatter")?);
         let ([weights, spikes, seed], [sums, scratch]) =
             call.buffers(["weights", "spikes", "seed"], ["sums", "scratch"], 1)?;
-        let (spikes, (_, targets)) = (Spikes::new(spikes, sources)?, sums.vectors()?);
+        let (spikes, (_, targets)) = (SpikeBatch::new(spikes, sources)?, sums.vectors()?);
         let sizes = [spikes.vectors, targets];
         ensure!(
             sizes.iter().all(|size| (1..=MAX_AXIS).contains(size)),
@@ -61,11 +61,9 @@ impl<'a, Memory: Copy> Arguments<'a, Memory> {
     }
 }
 
-/// `Procedural` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
-    spikes: DeviceSpikes,
+    spikes: DeviceSpikeBatch,
     seed: DevicePointer,
     weights: DevicePointer,
     sums: DevicePointer,
@@ -78,7 +76,7 @@ struct Parameters {
 
 fn kernel(sum: DType, scatter: bool) -> Kernel {
     let name = if scatter { "procedural_scatter" } else { "procedural_gather" };
-    Kernel::new(source!("synapse/procedural.cu"), name, &[sum])
+    Kernel::new::<Parameters>(source!("synapse/procedural.cu"), name, &[sum])
 }
 
 impl Op for Procedural {

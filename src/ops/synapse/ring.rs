@@ -3,9 +3,10 @@
 use std::iter;
 use std::ops::Range;
 
+use crate::cuda::{apply, twin};
 use crate::dtype::{DType, with_type};
 use crate::error::{Result, ensure};
-use crate::xla::{Device, DevicePointer, Host, Input, MAX_AXIS, Output};
+use crate::xla::{Call, Device, DevicePointer, Host, Input, MAX_AXIS, Output};
 
 #[derive(Clone, Copy)]
 pub struct Ring<'a, Memory> {
@@ -44,9 +45,7 @@ impl Ring<'_, Host> {
     }
 }
 
-/// `Ring` in `kernels/synapse/ring.cuh`.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 pub struct DeviceRing {
     sums: DevicePointer,
     steps: DevicePointer,
@@ -69,35 +68,60 @@ impl Ring<'_, Device> {
     }
 }
 
-/// Integers of any type, read as unsigned: one for each entry, or one for all.
+/// What the attributes say of delays.
+#[derive(Clone, Copy)]
+pub struct Timing {
+    /// Of those that are valid, which stay below the limit.
+    pub least: u32,
+    pub limit: u32,
+    /// For delays in ms, whose products with it are rounded to steps. Otherwise 0.
+    steps_per_ms: f32,
+}
+
+impl Timing {
+    pub fn new<Memory>(call: &Call<Memory>, slots: usize) -> Result<Self> {
+        let least = call.size("least", 0..=slots - 1)?;
+        let limit = call.size("most", least..=slots - 1)? + 1;
+        let steps_per_ms = f32::from_bits(call.size("steps_per_ms", 0..=MAX_AXIS)? as u32);
+        Ok(Self { least: least as u32, limit: limit as u32, steps_per_ms })
+    }
+}
+
+/// Integers of any type, read as unsigned, or f32 times in ms: one for each entry, or one for all.
 #[derive(Clone, Copy)]
 pub struct Delays<'a, Memory> {
     buffer: Input<'a, Memory>,
-    /// From which a delay is negative or beyond the ring.
-    limit: u32,
+    pub timing: Timing,
 }
 
 impl<'a, Memory> Delays<'a, Memory> {
-    pub fn new(buffer: Input<'a, Memory>, entries: usize, slots: usize) -> Result<Self> {
+    pub fn new(buffer: Input<'a, Memory>, entries: usize, timing: Timing) -> Result<Self> {
         use DType::*;
-        buffer.expect_dtype(&[I8, U8, I16, U16, I32, U32, I64, U64])?;
+        let is_in_ms = timing.steps_per_ms != 0.0;
+        buffer.expect_dtype(if is_in_ms {
+            &[F32]
+        } else {
+            &[I8, U8, I16, U16, I32, U32, I64, U64]
+        })?;
         buffer.expect_either_len(1, entries)?;
+        // A GPU reads a negative time as no steps.
+        ensure!(!is_in_ms || timing.least > 0, "delays in ms must be at least a step");
         let negative_from = match buffer.dtype() {
             I8 => 1 << 7,
             I16 => 1 << 15,
             _ => 1 << 31,
         };
-        Ok(Self { buffer, limit: slots.min(negative_from) as u32 })
+        Ok(Self { buffer, timing: Timing { limit: timing.limit.min(negative_from), ..timing } })
     }
 }
 
-/// `Delays` in the same header.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 pub struct DeviceDelays {
     data: DevicePointer,
     bytes: u32,
+    least: u32,
     limit: u32,
+    steps_per_ms: f32,
     shared: bool,
 }
 
@@ -106,26 +130,36 @@ impl Delays<'_, Device> {
         DeviceDelays {
             data: self.buffer.pointer(),
             bytes: self.buffer.dtype().size() as u32,
-            limit: self.limit,
+            least: self.timing.least,
+            limit: self.timing.limit,
+            steps_per_ms: self.timing.steps_per_ms,
             shared: self.buffer.len() == 1,
         }
     }
 }
 
-/// Fills a slice with the delays of some entries. One that does not fit becomes `u32::MAX`.
+/// Fills a slice with the steps of some entries' delays. What does not fit becomes an invalid one.
 pub type ReadDelays<'a> = Box<dyn Fn(Range<usize>, &mut [u32]) + Sync + 'a>;
 
 impl<'a> Delays<'a, Host> {
     /// Boxed, so that kernels are not compiled again for each type of delay.
     pub fn reader(&self) -> Result<ReadDelays<'a>> {
-        fn of<T: Copy + Sync + TryInto<u32>>(all: &[T]) -> ReadDelays<'_> {
-            let widened = |delay: T| delay.try_into().unwrap_or(u32::MAX);
+        fn of<'a, T: Copy + Sync>(
+            all: &'a [T],
+            steps: impl Fn(T) -> u32 + Sync + 'a,
+        ) -> ReadDelays<'a> {
             Box::new(move |entries, delays| match all {
-                &[shared] => delays.fill(widened(shared)),
-                _ => iter::zip(delays, &all[entries]).for_each(|(to, &from)| *to = widened(from)),
+                &[shared] => delays.fill(steps(shared)),
+                _ => iter::zip(delays, &all[entries]).for_each(|(to, &from)| *to = steps(from)),
             })
         }
-        let buffer = self.buffer;
-        with_type!(buffer.dtype(), T in [i8, u8, i16, u16, i32, u32, i64, u64] => buffer.slice::<T>().map(of))
+        fn widened(delay: impl TryInto<u32>) -> u32 {
+            delay.try_into().unwrap_or(u32::MAX)
+        }
+        let (buffer, scale) = (self.buffer, self.timing.steps_per_ms);
+        if scale != 0.0 {
+            return Ok(of(buffer.slice()?, move |ms: f32| (ms * scale).round_ties_even() as u32));
+        }
+        with_type!(buffer.dtype(), T in [i8, u8, i16, u16, i32, u32, i64, u64] => Ok(of(buffer.slice::<T>()?, widened)))
     }
 }

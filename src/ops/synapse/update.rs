@@ -1,17 +1,18 @@
-//! Adds a value of the neuron at the other end to each weight of a neuron that spiked, and clips it.
+//! Adds a value of the neuron at the other end to each weight of a neuron that spiked, and clips
+//! it.
 
 use std::iter;
 
 use half::{bf16, f16};
 use num_traits::AsPrimitive;
 
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use crate::cuda::{Gpu, Grid, Kernel, apply, source, twin};
 use crate::dtype::{Bool, DType, Element, RealOf, with_type};
 use crate::error::{Result, ensure};
 use crate::ops::sparse::csr::{Csr, Structure, column};
 use crate::ops::sparse::events::{self, Events};
 use crate::ops::sparse::number::count_active;
-use crate::ops::sparse::spikes::Spikes;
+use crate::ops::sparse::spikes::SpikeBatch;
 use crate::real::Real;
 use crate::simd::prefetch;
 use crate::xla::{Call, Device, DevicePointer, Host, Input, MAX_AXIS, Op, Output, Pool};
@@ -31,7 +32,7 @@ struct Arguments<'a, Memory> {
     by_row: bool,
     /// Of each entry's weight, if the structure is a column-major view. Otherwise empty.
     positions: Input<'a, Memory>,
-    spikes: Spikes<'a, Memory>,
+    spikes: SpikeBatch<'a, Memory>,
     values: Input<'a, Memory>,
     bounds: Input<'a, Memory>,
     /// Updated in place.
@@ -42,12 +43,12 @@ impl<'a, Memory: Copy> Arguments<'a, Memory> {
     fn new(call: Call<'a, Memory>) -> Result<Self> {
         let (sources, by_row) = (call.size("sources", 1..=MAX_AXIS)?, call.flag("by_row")?);
         // These only order the call. See `jax_ops/_ordering.py`.
-        let marks = call.size("marks", 0..=MAX_AXIS)?;
+        let tokens = call.size("tokens", 0..=MAX_AXIS)?;
         let names = ["spikes", "values", "bounds", "indices", "indptr", "positions"];
         let ([spikes, values, bounds, indices, indptr, positions], [data]) =
-            call.skipping(marks).buffers(names, ["data"], 1)?;
+            call.skipping(tokens).buffers(names, ["data"], 1)?;
         spikes.expect_dtype(&[DType::Bool, DType::U32])?;
-        let spikes = Spikes::new(spikes, sources)?;
+        let spikes = SpikeBatch::new(spikes, sources)?;
         let (fired, other) = (spikes.sizes(), (1, values.len()));
         let (rows, columns) = if by_row { (fired, other) } else { (other, fired) };
         let structure = Structure::new(indices, indptr, rows, columns)?;
@@ -63,9 +64,7 @@ impl<'a, Memory: Copy> Arguments<'a, Memory> {
     }
 }
 
-/// `Update` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
     events: Events,
     positions: DevicePointer,
@@ -76,7 +75,7 @@ struct Parameters {
 
 fn kernel(weight: DType, by_row: bool) -> Kernel {
     let name = if by_row { "update_rows" } else { "update_columns" };
-    Kernel::new(source!("synapse/update.cu"), name, &[weight, weight.real()])
+    Kernel::new::<Parameters>(source!("synapse/update.cu"), name, &[weight, weight.real()])
 }
 
 impl Op for Update {

@@ -5,8 +5,9 @@ use std::{array, iter, ops::Range};
 
 use num_traits::AsPrimitive;
 
-use super::moments::{Arguments, Shape, TAPS};
+use super::arguments::{Arguments, Shape};
 use super::sums::{Sums, absorb};
+use crate::cuda::layout::moments::TAPS;
 use crate::dtype::Element;
 use crate::error::Result;
 use crate::real::Real;
@@ -18,7 +19,7 @@ const PIECE: usize = 2048;
 /// Windows that are read side by side.
 const AT_ONCE: usize = 8;
 /// Features whose sums stay in the cache.
-const SLAB: usize = 8192;
+const STRIPE: usize = 8192;
 
 pub fn run<T: Element + AsPrimitive<R>, R: Real>(
     arguments: Arguments<Host>,
@@ -46,17 +47,17 @@ pub fn run<T: Element + AsPrimitive<R>, R: Real>(
         sums.resize(3 * shape.features, R::zero());
         let (pivot, rest) = sums.split_at_mut(shape.features);
         let (mean, m2) = rest.split_at_mut(shape.features);
-        for (k, sums) in Sums::slabs([pivot, mean, m2], SLAB).enumerate() {
-            source.sum(*segment, windows_of(*segment)[0], windows, k * SLAB, sums);
+        for (k, sums) in Sums::stripes([pivot, mean, m2], STRIPE).enumerate() {
+            source.sum(*segment, windows_of(*segment)[0], windows, k * STRIPE, sums);
         }
     });
 
     let [mean, remainder, m2] = results;
     let arrays = [mean.into_slice()?, remainder.into_slice()?, m2.into_slice()?];
     // Tasks of whole segments where those are short, and enough of them to share out evenly.
-    let whole = (shape.segments / 64).clamp(1, (SLAB / shape.features).max(1)) * shape.features;
-    let size = whole.min(SLAB);
-    pool.for_each(Sums::slabs(arrays, size).enumerate(), |(task, mut rest)| {
+    let whole = (shape.segments / 64).clamp(1, (STRIPE / shape.features).max(1)) * shape.features;
+    let size = whole.min(STRIPE);
+    pool.for_each(Sums::stripes(arrays, size).enumerate(), |(task, mut rest)| {
         let (mut segment, mut first) = (task * size / shape.features, task * size % shape.features);
         while !rest.mean.is_empty() {
             let (mut sums, windows) = (rest.split_off(shape.features - first), windows_of(segment));

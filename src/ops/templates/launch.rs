@@ -1,32 +1,49 @@
 //! Plans the two kernels.
 
-use super::moments::{Arguments, SAMPLES, Shape, TAPS};
-use crate::cuda::{Gpu, Grid, Kernel, source};
+use super::arguments::{Arguments, SAMPLES, Shape};
+use crate::cuda::layout::moments::{TAPS, THREADS};
+use crate::cuda::{Gpu, Grid, Kernel, apply, source, twin};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::xla::{Device, DevicePointer};
 
-const THREADS: usize = 256;
 /// The features of a thread, where rows allow it.
 const WIDE: usize = 4;
 /// The most parts that a thread merges, while a block has more threads to give.
 const PARTS_FOR_A_LANE: usize = 256;
 
-/// `Moments` in the kernel.
-#[derive(Clone, Copy)]
-#[repr(C)]
+#[apply(twin)]
 struct Parameters {
-    buffers: [DevicePointer; 10],
-    sizes: [u32; 7],
+    data: DevicePointer,
+    segments: DevicePointer,
+    offsets: DevicePointer,
+    starts: DevicePointer,
+    channels: DevicePointer,
+    taps: DevicePointer,
+    mean: DevicePointer,
+    remainder: DevicePointer,
+    m2: DevicePointer,
+    parts: DevicePointer,
+    segment_count: u32,
+    width: u32,
+    columns: u32,
+    features: u32,
+    chunk: u32,
+    chunks: u32,
+    lanes: u32,
 }
 
 fn gather(sample: DType, width: usize, taps: usize) -> Kernel {
-    let kernel = Kernel::new(source!("templates/moments.cu"), "gather", &[sample, sample.real()]);
+    let kernel = Kernel::new::<Parameters>(
+        source!("templates/moments.cu"),
+        "gather",
+        &[sample, sample.real()],
+    );
     kernel.with_sizes(&[width, taps])
 }
 
 fn finish(real: DType) -> Kernel {
-    Kernel::new(source!("templates/moments.cu"), "finish", &[real])
+    Kernel::new::<Parameters>(source!("templates/moments.cu"), "finish", &[real])
 }
 
 pub fn kernels() -> Vec<Kernel> {
@@ -47,19 +64,23 @@ pub fn run(arguments: &Arguments<Device>, chunk: usize, gpu: &Gpu) -> Result<()>
     let lanes = chunks.div_ceil(PARTS_FOR_A_LANE).next_power_of_two().min(THREADS);
     let [mean, remainder, m2] = results;
     let parameters = Parameters {
-        buffers: [
-            data.pointer(),
-            segments.pointer(),
-            offsets.pointer(),
-            starts.pointer(),
-            channels.pointer(),
-            taps.pointer(),
-            mean.pointer(),
-            remainder.pointer(),
-            m2.pointer(),
-            parts.pointer(),
-        ],
-        sizes: [count, width, columns, features, chunk, chunks, lanes].map(|size| size as u32),
+        data: data.pointer(),
+        segments: segments.pointer(),
+        offsets: offsets.pointer(),
+        starts: starts.pointer(),
+        channels: channels.pointer(),
+        taps: taps.pointer(),
+        mean: mean.pointer(),
+        remainder: remainder.pointer(),
+        m2: m2.pointer(),
+        parts: parts.pointer(),
+        segment_count: count as u32,
+        width: width as u32,
+        columns: columns as u32,
+        features: features as u32,
+        chunk: chunk as u32,
+        chunks: chunks as u32,
+        lanes: lanes as u32,
     };
 
     // No thread writes to an empty segment.

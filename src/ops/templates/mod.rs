@@ -1,5 +1,6 @@
 //! Spike templates.
 
+mod arguments;
 mod cpu;
 mod launch;
 mod moments;

@@ -14,7 +14,7 @@ pub struct Sums<'a, R> {
 }
 
 impl<'a, R: Real> Sums<'a, R> {
-    pub fn slabs(arrays: [&'a mut [R]; 3], size: usize) -> impl ExactSizeIterator<Item = Self> {
+    pub fn stripes(arrays: [&'a mut [R]; 3], size: usize) -> impl ExactSizeIterator<Item = Self> {
         let [pivots, means, m2s] = arrays.map(|array| array.chunks_mut(size));
         pivots.zip(means).zip(m2s).map(|((pivot, mean), m2)| Self { pivot, mean, m2 })
     }

@@ -1,0 +1,116 @@
+"""Joins a population's inputs into layers, so that their order and their number do not matter."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._sim.inspection import count_draws
+from jax_ops._sim.model.circuit import Circuit
+from jax_ops._sim.model.clock import Clock
+from jax_ops._sim.model.inputs import Constant, Input, Noise, Poisson
+from jax_ops._sim.model.node import finite_or_nan
+from jax_ops._sim.model.population import Population, synapse_named
+
+
+def joined(
+    inputs: Sequence[Input], values: Sequence[Any], size: int, dtype: np.dtype, between: float = 0
+) -> jax.Array:
+    """A value of each of a layer's inputs as one of the population."""
+    pieces, end = [], 0
+    for given, value in zip(inputs, values, strict=True):
+        if given.target.size == size:
+            return jnp.asarray(value, dtype)
+        if given.target.start > end:
+            pieces.append(jnp.full(given.target.start - end, between, dtype))
+        pieces.append(jnp.full(given.target.size, value, dtype))
+        end = given.target.stop
+    return jnp.concatenate([*pieces, jnp.full(size - end, between, dtype)])
+
+
+@dataclass
+class Layer:
+    """Inputs of one kind to one synapse, or with None to the current, on neurons that lie apart."""
+
+    synapse: str | None
+    size: int
+    dtype: np.dtype
+    # In the order of their neurons.
+    inputs: list[Any] = field(default_factory=list)
+    # What sets its random numbers apart from the others' in its population.
+    stream: int = 0
+
+    @property
+    def kind(self) -> type:
+        return type(self.inputs[0])
+
+    def joined(self, values: Sequence[Any], between: float = 0) -> jax.Array:
+        return joined(self.inputs, values, self.size, self.dtype, between)
+
+    def gain(self) -> Any:
+        """What its signal is multiplied by."""
+        if isinstance(self.inputs[0], Constant):
+            return finite_or_nan(self.joined([given.current for given in self.inputs]))
+        if not isinstance(self.inputs[0], Poisson):
+            return 1.0
+        weights = [jnp.asarray(given.weight, self.dtype) for given in self.inputs]
+        is_shared = len(weights) == 1 and not weights[0].ndim
+        return finite_or_nan(weights[0] if is_shared else self.joined(weights))
+
+    def mean_events(self, dt: float) -> jax.Array:
+        return self.joined([given.rate for given in self.inputs]) * (dt / 1000)
+
+
+def _sort_of(given: Input) -> tuple[str, bool]:
+    return type(given).__name__, isinstance(given, Noise) and given.tau is None
+
+
+def layers_of(network: Circuit, population: Population, has_listed_streams: bool) -> list[Layer]:
+    own = [given for given in network.inputs if given.target.population == population.name]
+
+    def synapse_of(given: Input) -> str | None:
+        if isinstance(given, Poisson):
+            return synapse_named(population, given.synapse)
+        return None if isinstance(given, Constant | Noise) else given.synapse
+
+    def order(place: int) -> tuple[Any, ...]:
+        given = own[place]
+        return _sort_of(given), synapse_of(given) or "", given.target.start, given.target.stop
+
+    layers: list[Layer] = []
+    for place in sorted(range(len(own)), key=order):
+        given, synapse = own[place], synapse_of(own[place])
+        is_alone = has_listed_streams and isinstance(given, Poisson)
+        fitting = (
+            layer
+            for layer in ([] if is_alone else layers)
+            if (_sort_of(layer.inputs[0]), layer.synapse) == (_sort_of(given), synapse)
+            and layer.inputs[-1].target.stop <= given.target.start
+        )
+        if (layer := next(fitting, None)) is None:
+            stream = place if is_alone else sum(issubclass(each.kind, Poisson) for each in layers)
+            layers.append(layer := Layer(synapse, population.size, network.dtype, stream=stream))
+        layer.inputs.append(given)
+    return layers
+
+
+def own_draws(network: Circuit, population: Population) -> int:
+    """How many random numbers its model takes in a step."""
+    return count_draws(population.neuron, Clock(network.dt, population.method), network.dtype)
+
+
+def random_populations(network: Circuit) -> set[str]:
+    fed = {x.target.population for x in network.inputs if isinstance(x, Noise | Poisson)}
+    return fed | {each.name for each in network.populations if own_draws(network, each)}
+
+
+def first_streams(network: Circuit, has_listed_streams: bool) -> list[int]:
+    """What sets each population's random numbers apart from the others'."""
+    if has_listed_streams:
+        return [k << 16 for k in range(len(network.populations))]
+    names = sorted(random_populations(network))
+    return [bisect_left(names, each.name) << 16 for each in network.populations]

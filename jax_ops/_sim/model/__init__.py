@@ -1,0 +1,1 @@
+"""What users build a network of. Nothing here knows how it is run."""

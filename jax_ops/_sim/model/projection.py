@@ -1,0 +1,205 @@
+"""Connections between neurons, with their delays and plasticity."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._arrays import (
+    MAX_AXIS,
+    AnyArray,
+    as_array,
+    as_flag,
+    as_interval,
+    check_range,
+    extremes,
+    is_concrete,
+    is_integer,
+    nan_unless,
+    to_jax,
+)
+from jax_ops._jax import eagerly
+from jax_ops._sim.model.clock import fractional_steps, steps_per_ms
+from jax_ops._sim.model.node import (
+    Model,
+    Node,
+    Parameter,
+    Range,
+    check_finite,
+    check_kind,
+    finite_range,
+    static,
+)
+from jax_ops._sim.model.population import as_group
+from jax_ops._sparse.dense import as_entries, as_matrix
+from jax_ops._sparse.matrix import CSC, CSR
+from jax_ops._synapse.delay import Timing
+
+MAX_DELAY_STEPS = 2**15 - 1
+
+
+class STDP(Model):
+    """Additive plasticity over all pairs of spikes, timed where they are fired.
+
+    Each side has a trace, which grows by 1 at a spike and decays with `tau_pre` or `tau_post` ms.
+    A source's spike is delivered, and then takes `depression` times the target's trace off the
+    weight. Then a target's spike adds `potentiation` times the source's trace. Each change is
+    clipped to `[low, high]`.
+    """
+
+    potentiation: Parameter
+    depression: Parameter
+    low: Parameter = 0.0
+    high: Parameter
+    tau_pre: Parameter = 20.0
+    tau_post: Parameter = 20.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, value in vars(self).items():
+            if np.ndim(value):
+                raise ValueError(f"{name} must be one number, got shape {np.shape(value)}")
+        as_interval("(low, high)", (self.low, self.high), np.dtype(np.float32))
+
+    def _ranges(self) -> dict[str, Range]:
+        finite = dict.fromkeys(["potentiation", "depression", "low", "high"], finite_range())
+        return super()._ranges() | finite
+
+    def _bounds(self, dtype: np.dtype) -> jax.Array:
+        rule = self._spoiled(dtype)
+        return nan_unless(rule.low <= rule.high, jnp.stack([rule.low, rule.high]))
+
+
+class Projection(Node):
+    """Takes the spikes of `source` through `W` to a synapse of `target`.
+
+    Args:
+        W: `[source.size, target.size]`: a `CSR`, or a dense array, all of whose values are entries.
+        synapse: Its name, which may be left out if the target has only one.
+        delay: In ms, rounded to the nearest step and up from halfway: one number, a matrix with
+            `W`'s structure, or an array in the order of `W.data`. The least and the default is
+            one step, with which a spike acts in the next step.
+        delay_steps: The same in whole steps. uint8 takes the least memory.
+        interpolate: Whether the two steps around a `delay` share its spike, which gives the delay a
+            derivative.
+        name: The key of plastic weights in the state. The default is like "cells_to_cells".
+    """
+
+    source: Any = static()
+    target: Any = static()
+    W: Any
+    synapse: str | None = static(default=None)
+    _: KW_ONLY
+    delay: Any = None
+    delay_steps: Any = None
+    interpolate: bool = static(default=False)
+    plasticity: STDP | None = None
+    name: str = static(default="")
+
+    def __post_init__(self) -> None:
+        source, target = as_group("source", self.source), as_group("target", self.target)
+        self._set(W=as_matrix("W", self.W), interpolate=as_flag("interpolate", self.interpolate))
+        self._set(**{x: as_entries(x, getattr(self, x), self.W) for x in ("delay", "delay_steps")})
+        check_kind("synapse", self.synapse, str | None, "the name of a synapse")
+        check_kind("plasticity", self.plasticity, STDP | None, "an STDP or None")
+        check_kind("name", self.name, str, "a string")
+        if self.W.shape != (shape := (source.size, target.size)):
+            raise ValueError(f"W must have shape {shape}, sources by targets, got {self.W.shape}")
+        if self.W.nnz > MAX_AXIS:
+            raise ValueError(f"a projection may have {MAX_AXIS} entries; split it by source")
+        check_finite("W.data", self.W.data)
+        if (rule := self.plasticity) and all(isinstance(x, float) for x in (rule.low, rule.high)):
+            # Rounding to the weights' type may have put one just outside.
+            low, high = np.array([rule.low, rule.high]).astype(jnp.result_type(self.W.data, float))
+            low, high = min(float(low), rule.low), max(float(high), rule.high)
+            check_range("W.data", self.W.data, low, high, "must be within the bounds of STDP")
+        if self.delay is not None and self.delay_steps is not None:
+            raise TypeError("give delay or delay_steps, not both")
+        if self.interpolate and (self.delay is None or self.plasticity):
+            raise TypeError("interpolate needs a delay in ms, and a projection without plasticity")
+        name = self.name or f"{source.population}_to_{target.population}"
+        self._set(source=source, target=target, name=name)
+        self._store()
+
+    def _store(self) -> None:
+        """Puts the delays in the types that kernels read, and gives plasticity its columns."""
+        self._set(W=self.W._with_view() if self.plasticity else self.W)
+        if self.delay is None and self.delay_steps is None:
+            return
+        name, values, given = delays_of(self)
+        if name == "delay_steps":
+            check_range(name, values, 1, MAX_DELAY_STEPS, f"must be from 1 to {MAX_DELAY_STEPS}")
+        with eagerly():
+            if isinstance(values, np.ndarray) and not values.ndim:
+                self._set(**{name: values.item()})
+            elif name == "delay":
+                values = to_jax(name, values, float if self.interpolate else np.float32)
+                self._set(delay=given.with_data(values) if given else values)
+            elif not given and is_concrete(values):
+                narrowest = np.min_scalar_type(extremes(values)[1] if values.size else 1)
+                self._set(delay_steps=to_jax(name, values, narrowest))
+            elif not given:
+                self._set(delay_steps=values)
+
+    def _load(self, fields: dict[str, Any]) -> None:
+        super()._load(fields)
+        self._store()
+
+    def replace(self, **changes: Any) -> Self:
+        name, values, given = delays_of(self)
+        W = changes["W"] = as_matrix("W", changes.get("W", self.W))
+        if W is not self.W and values.size > 1 and not (given or name in changes):
+            # Kept delays belong to the old entries, so the new ones must be the same.
+            changes[name] = self.W._unchecked(self.W.shape, values, self.W.indices, self.W.indptr)
+            if W._shares_structure(name, changes[name]) is True and not W._is_reordered:
+                del changes[name]
+        return super().replace(**changes)
+
+
+def trace_names(projection: Projection) -> tuple[str, str]:
+    """The variables of its source and of its target."""
+    return f"{projection.name}_pre", f"{projection.name}_post"
+
+
+def delays_of(projection: Projection) -> tuple[str, AnyArray, CSR | CSC | None]:
+    """The field that has them, their values, and the matrix that those are on, if any."""
+    name, W = "delay_steps" if projection.delay is None else "delay", projection.W
+    value = getattr(projection, name)
+    given = value if isinstance(value, CSR | CSC) else None
+    values = as_array(name, given.data if given else 1 if value is None else value)
+    if given:
+        W._shares_structure(name, given)
+    elif values.shape not in ((), (W.nnz,)):
+        raise ValueError(f"{name} must have shape () or ({W.nnz},), got {values.shape}")
+    else:
+        W._check_bare(name, values)
+    if name == "delay_steps" and values.size and not is_integer(values):
+        raise TypeError(f"delay_steps must be integers, got dtype {values.dtype}")
+    return name, values, given
+
+
+def timed_delays(projection: Projection, dt: float, most: int) -> tuple[AnyArray, Timing]:
+    """Its delays as kernels or `Taps` take them, where `most` steps are valid."""
+    name, values, _ = delays_of(projection)
+    if name == "delay_steps":
+        return values, Timing(1, most)
+    if projection.interpolate:
+        return fractional_steps(values, dt, most), Timing(1, most)
+    return values.astype(np.float32), Timing(1, most, steps_per_ms(dt))
+
+
+def longest_delay(projection: Projection, dt: float, most: int | None) -> int | None:
+    """In steps, the longest there may be. None if that is traced."""
+    if not is_concrete(delays_of(projection)[1]):
+        return most
+    with eagerly(), np.errstate(all="ignore"):
+        values, timing = timed_delays(projection, dt, most or MAX_DELAY_STEPS)
+        ends = timing.in_steps(np.array(extremes(values) if values.size else [], values.dtype))
+        if not all(1 <= end <= timing.most for end in ends):
+            rule = f"must be from 1 to {timing.most}, at dt = {dt} ms"
+            steps = np.asarray(timing.in_steps(np.asarray(values)))
+            check_range(f"in steps, {projection.name}'s delay", steps, 1, timing.most, rule)
+    return most or math.ceil(ends.max(initial=1))

@@ -1,0 +1,52 @@
+"""What follows from a network's values, and decides the shapes and the code of a run.
+
+It is worked out for each network that is used, so no change to a leaf can leave it stale.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._arrays import as_array, is_concrete
+from jax_ops._sim.model.circuit import Circuit, Slots
+from jax_ops._sim.model.population import Population
+
+# Steps are fine below this many ms, or where a time constant takes more than so many. A step's
+# change is then small enough to round away, with `v` a microvolt short of its goal.
+_FINE_BELOW, _FINE_BEYOND_STEPS = 0.099, 500
+
+
+@dataclass(frozen=True)
+class Resolution:
+    slots: Slots
+    # The populations that may have fine steps.
+    fine: frozenset[str]
+    # A state of the first release goes on with its own noise, which follows the order of the lists.
+    has_listed_streams: bool
+
+
+def has_fine_steps(network: Circuit, population: Population) -> Any:
+    """For all its neurons or for each, traced only if a time constant is."""
+    if network.dtype == np.float64 or network.dt < _FINE_BELOW:
+        return network.dtype == np.float32
+    models: list[Any] = [population.neuron, *population.synapses.values()]
+    for projection in network.projections:
+        ends = projection.source.population, projection.target.population
+        if projection.plasticity and population.name in ends:
+            models.append(projection.plasticity)
+    taus = [as_array("tau", tau) for model in models for tau in model._time_constants().values()]
+    xp: Any = np if all(map(is_concrete, taus)) else jnp
+    limit = np.float32(_FINE_BEYOND_STEPS * network.dt)
+    return reduce(xp.logical_or, (xp.asarray(tau, np.float32) > limit for tau in taus), False)
+
+
+def fine_populations(network: Circuit) -> frozenset[str]:
+    found = {each.name: has_fine_steps(network, each) for each in network.populations}
+    return frozenset(
+        name
+        for name, x in found.items()
+        if not isinstance(x, bool | np.generic | np.ndarray) or np.any(x)
+    )

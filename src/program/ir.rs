@@ -1,0 +1,158 @@
+//! One step of one element, in static single assignment form.
+
+use std::slice;
+
+use serde::Deserialize;
+
+use super::operations::Operation;
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+
+/// The number of an earlier instruction, which stands for its result.
+pub type Value = usize;
+
+/// What the kernel around a program gives it. None is a bool.
+#[derive(Clone, Copy, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    /// What the last step left.
+    State(usize),
+    /// The same for all elements and steps.
+    Scalar(usize),
+    Input(usize),
+    /// A u32 that depends on a key, this number of a stream, the step and the element alone.
+    Random(u32),
+}
+
+#[derive(Clone, Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+pub enum Instruction {
+    Read(Source),
+    /// Its bits.
+    Constant(u64),
+    Bitcast(Value),
+    /// A row of `OPERATIONS`.
+    Apply(String, Vec<Value>),
+    /// A count of events from its mean, the chance of none, and how far a uniform number lies below
+    /// the chance of some. Neighbours share its loop, so it is no plain operation.
+    Poisson([Value; 3]),
+}
+
+impl Instruction {
+    fn operands(&mut self) -> &mut [Value] {
+        match self {
+            Self::Read(_) | Self::Constant(_) => &mut [],
+            Self::Bitcast(operand) => slice::from_mut(operand),
+            Self::Apply(_, operands) => operands,
+            Self::Poisson(operands) => operands,
+        }
+    }
+}
+
+#[derive(Clone, Deserialize, PartialEq)]
+pub struct Program {
+    pub scalars: Vec<DType>,
+    pub inputs: Vec<DType>,
+    pub instructions: Vec<(DType, Instruction)>,
+    /// The next state.
+    pub updates: Vec<Value>,
+    pub outputs: Vec<Value>,
+}
+
+impl Program {
+    pub fn dtype(&self, value: Value) -> DType {
+        self.instructions[value].0
+    }
+
+    pub fn results(&self) -> impl Iterator<Item = Value> {
+        self.updates.iter().chain(&self.outputs).copied()
+    }
+
+    pub fn reads(&self, source: Source) -> bool {
+        self.instructions.iter().any(|(_, instruction)| *instruction == Instruction::Read(source))
+    }
+
+    /// With other outputs, and only the instructions that are still needed.
+    pub fn with_outputs(&self, outputs: &[Value]) -> Self {
+        let mut own = Self { outputs: outputs.to_vec(), ..self.clone() };
+        let mut is_needed = vec![false; own.instructions.len()];
+        own.results().for_each(|value| is_needed[value] = true);
+        for (value, (_, instruction)) in own.instructions.iter_mut().enumerate().rev() {
+            if is_needed[value] {
+                instruction.operands().iter().for_each(|&operand| is_needed[operand] = true);
+            }
+        }
+        let mut numbers = Vec::new();
+        for (value, (dtype, mut instruction)) in
+            own.instructions.split_off(0).into_iter().enumerate()
+        {
+            numbers.push(own.instructions.len());
+            if is_needed[value] {
+                instruction.operands().iter_mut().for_each(|x| *x = numbers[*x]);
+                own.instructions.push((dtype, instruction));
+            }
+        }
+        own.updates.iter_mut().chain(&mut own.outputs).for_each(|x| *x = numbers[*x]);
+        own
+    }
+
+    /// It updates nothing, and takes its state as further inputs.
+    pub fn without_updates(&self) -> Self {
+        let mut own = Self { updates: Vec::new(), ..self.clone() };
+        own.inputs.extend(self.updates.iter().map(|&value| self.dtype(value)));
+        for (_, instruction) in &mut own.instructions {
+            if let Instruction::Read(Source::State(k)) = *instruction {
+                *instruction = Instruction::Read(Source::Input(self.inputs.len() + k));
+            }
+        }
+        own
+    }
+
+    /// Back ends take only programs that pass.
+    pub fn check(&self) -> Result<()> {
+        let count = self.instructions.len();
+        let mut ports = self.results().map(|value| self.dtype(value)).chain(self.scalars.clone());
+        ensure!(
+            self.results().all(|value| value < count)
+                && !ports.any(|dtype| dtype == DType::Bool)
+                && !self.inputs.contains(&DType::Bool),
+            "a program must read and write numbers that it has"
+        );
+        let unsound = (0..count).find(|&value| !self.is_sound(value));
+        ensure!(unsound.is_none(), "instruction {unsound:?} of the program is not valid");
+        Ok(())
+    }
+
+    fn is_sound(&self, value: Value) -> bool {
+        let (dtype, instruction) = &self.instructions[value];
+        let earlier = |&operand: &Value| (operand < value).then(|| self.dtype(operand));
+        match instruction {
+            Instruction::Read(source) => {
+                Some(*dtype)
+                    == match *source {
+                        Source::State(k) => self.updates.get(k).map(|&next| self.dtype(next)),
+                        Source::Scalar(k) => self.scalars.get(k).copied(),
+                        Source::Input(k) => self.inputs.get(k).copied(),
+                        Source::Random(_) => Some(DType::U32),
+                    }
+            }
+            Instruction::Constant(_) => true,
+            Instruction::Bitcast(operand) => earlier(operand).is_some_and(|from| {
+                from.size() == dtype.size() && ![from, *dtype].contains(&DType::Bool)
+            }),
+            Instruction::Apply(name, operands) => {
+                let types: Option<Vec<_>> = operands.iter().map(earlier).collect();
+                types.and_then(|types| Operation::find(name, &types, *dtype)).is_some()
+            }
+            Instruction::Poisson(operands) => {
+                DType::REALS.contains(dtype) && operands.iter().all(|x| earlier(x) == Some(*dtype))
+            }
+        }
+    }
+
+    /// Of an `Apply`.
+    pub fn operation(&self, name: &str, operands: &[Value], result: DType) -> &'static Operation {
+        let types: Vec<_> = operands.iter().map(|&operand| self.dtype(operand)).collect();
+        Operation::find(name, &types, result).expect("the program has been checked")
+    }
+}
