@@ -2,7 +2,7 @@
 
 from jax_ops._sim.chunks import Interrupted
 from jax_ops._sim.model.clock import Clock
-from jax_ops._sim.model.inputs import Constant, Noise, Poisson, Timed
+from jax_ops._sim.model.inputs import Constant, Noise, Poisson, Silence, Timed
 from jax_ops._sim.model.neurons import (
     LI,
     LIF,
@@ -14,11 +14,22 @@ from jax_ops._sim.model.neurons import (
     Neuron,
     Relay,
 )
+from jax_ops._sim.model.plasticity import (
+    NMDA,
+    STDP,
+    GapJunctions,
+    InhibitorySTDP,
+    RewardSTDP,
+    TripletSTDP,
+    TsodyksMarkram,
+)
 from jax_ops._sim.model.population import Group, Population
-from jax_ops._sim.model.probes import Counts, Spikes, Trace
-from jax_ops._sim.model.projection import STDP, Projection
+from jax_ops._sim.model.probes import Counts, Spikes, Trace, Weights
+from jax_ops._sim.model.projection import Projection
+from jax_ops._sim.model.rules import Decaying, Rule
+from jax_ops._sim.model.sources import PoissonSource, SpikeSource
 from jax_ops._sim.model.state import State
-from jax_ops._sim.model.synapses import Conductance, Current, Delta
+from jax_ops._sim.model.synapses import Conductance, Current, Delta, Modulator, Synapse
 from jax_ops._sim.network import Network
 from jax_ops._sim.plots import plot_raster, plot_rate, spike_times
 from jax_ops._sim.reservoir import Reservoir
@@ -26,6 +37,7 @@ from jax_ops._sim.reservoir import Reservoir
 __all__ = [
     "LI",
     "LIF",
+    "NMDA",
     "STDP",
     "AdEx",
     "AdaptiveLIF",
@@ -34,24 +46,37 @@ __all__ = [
     "Constant",
     "Counts",
     "Current",
+    "Decaying",
     "Delta",
     "Drive",
+    "GapJunctions",
     "Group",
     "HodgkinHuxley",
+    "InhibitorySTDP",
     "Interrupted",
     "Izhikevich",
+    "Modulator",
     "Network",
     "Neuron",
     "Noise",
     "Poisson",
+    "PoissonSource",
     "Population",
     "Projection",
     "Relay",
     "Reservoir",
+    "RewardSTDP",
+    "Rule",
+    "Silence",
+    "SpikeSource",
     "Spikes",
     "State",
+    "Synapse",
     "Timed",
     "Trace",
+    "TripletSTDP",
+    "TsodyksMarkram",
+    "Weights",
     "plot_raster",
     "plot_rate",
     "spike_times",

@@ -48,6 +48,8 @@ class Inliner:
         self._builder, self._word = Builder(platform), word
         self._loaded: dict[Fixed, Value] = {}
         self._equations = 0
+        # The calls that are being written out, since the inside of `jnp.sort` has no user's line.
+        self._callers: list[Any] = []
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Applies a JAX function of scalars to pytrees of `Value` and `Fixed`."""
@@ -93,7 +95,10 @@ class Inliner:
         name, params = equation.primitive.name, equation.params
         avals = [variable.aval for variable in (*equation.invars, *equation.outvars)]
         if (body := body_of(equation)) is not None:
-            return self._inline(body, operands)
+            self._callers.append(equation)
+            results = self._inline(body, operands)
+            self._callers.pop()
+            return results
         if name in ops.UNCHANGED or (name in ops.MOVES and not any(x.shape for x in avals)):
             return operands
         if all(isinstance(operand, Fixed) for operand in operands):
@@ -194,7 +199,7 @@ class Inliner:
         values = [x for each in operands if isinstance(each, np.ndarray) for x in each.flat]
         parts: tuple[Any, ...] = (
             "uncompilable",
-            what + source_line(equation),
+            what + next(filter(None, map(source_line, [equation, *self._callers[::-1]])), ""),
             *(x for x in values if isinstance(x, Value)),
         )
         avals = [variable.aval for variable in equation.outvars]

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +14,6 @@ from jax_ops._sim.model.probes import (
     Counts,
     Probe,
     bytes_of,
-    in_its_dtype,
     layout_of,
     presented,
     recorded,
@@ -66,23 +64,25 @@ class _Store:
 
     def __init__(self, probe: Probe, steps: int, state: State) -> None:
         layout = layout_of(probe, rows_of(probe, steps, state.steps_run) * stride_of(probe), state)
-        layout = jax.eval_shape(partial(in_its_dtype, probe), layout)
         self._is_total, self._dtype = isinstance(probe, Counts), layout.dtype
-        # A float would stop counting.
+        # A narrower float would stop counting.
         self._array, self._rows = (
-            np.zeros(layout.shape, np.int32 if self._is_total else self._dtype),
+            np.zeros(layout.shape, np.float64 if self._is_total else self._dtype),
             0,
         )
 
     def add(self, piece: np.ndarray) -> None:
         if self._is_total:
-            self._array += piece.astype(np.int32)
+            self._array += piece.astype(np.float64)
         elif len(self._array):
             self._array[self._rows : self._rows + len(piece)] = piece
             self._rows += len(piece)
 
     def filled(self) -> np.ndarray:
-        return self._array.astype(self._dtype) if self._is_total else self._array[: self._rows]
+        if not self._is_total:
+            return self._array[: self._rows]
+        most = np.iinfo(np.int32).max if self._dtype == np.int32 else np.inf
+        return np.minimum(self._array, most).astype(self._dtype)
 
 
 def simulate(

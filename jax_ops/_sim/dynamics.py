@@ -1,4 +1,4 @@
-"""One step of one neuron, with its synapses, inputs and traces. `step` and `run` share it."""
+"""One step of one neuron, with its synapses, inputs and rules. `step` and `run` share it."""
 
 from functools import partial, reduce
 from typing import Any
@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._arrays import is_float, is_integer, nan_unless
-from jax_ops._sim.inspection import check_model, with_roundings
+from jax_ops._sim.ends import End
+from jax_ops._sim.inspection import check_model, check_synapse, with_roundings
 from jax_ops._sim.model.clock import Clock, Variables
-from jax_ops._sim.model.neurons import Drive, Neuron
+from jax_ops._sim.model.neurons import Drive, Neuron, alike, joined
 from jax_ops._sim.model.node import Node, finite_or_nan, static
 from jax_ops._sim.model.noise import Draws, normal, ornstein_uhlenbeck
-from jax_ops._sim.model.synapses import Conductance, Delta, Synapse
-from jax_ops._surrogate import with_slope
+from jax_ops._sim.model.rules import Decaying
+from jax_ops._sim.model.synapses import Conductance, Delta, Exponential, Synapse, variable_names
 
 
 class Feed(Node):
@@ -32,14 +33,6 @@ class Fluctuation(Node):
     variable: str | None = static()
 
 
-class SpikeTrace(Node):
-    """One side of STDP. `gain` times the trace is what the other side's spikes add to weights."""
-
-    tau: Any
-    gain: Any
-    counts_this_step: bool = static()
-
-
 class Dynamics(Node):
     """Its leaves are numbers or have one for each neuron. `advance` takes them as numbers."""
 
@@ -47,7 +40,9 @@ class Dynamics(Node):
     synapses: dict[str, Synapse]
     feeds: list[Feed]
     fluctuations: list[Fluctuation]
-    traces: dict[str, SpikeTrace]
+    ends: list[End]
+    # Positive for neurons whose spikes are dropped. None is 0 for all.
+    is_silent: Any
     # 1 where steps are fine, so that variables keep residues, and otherwise 0. None is 0 for all.
     is_fine: Any
     clock: Clock = static()
@@ -66,9 +61,11 @@ class Dynamics(Node):
 
     def initial(self) -> Variables:
         """Each variable's starting value, in its own dtype."""
-        decaying = [name for name, kind in self.synapses.items() if not isinstance(kind, Delta)]
-        zeros = dict.fromkeys([*decaying, *self.traces, *self.noise_variables], 0.0)
-        values = {**self.neuron.initial(), **zeros}
+        values = {**self.neuron.initial(), **dict.fromkeys(self.noise_variables, 0.0)}
+        for name, synapse in self.synapses.items():
+            values |= {x: synapse.initial()[k] for k, x in variable_names(name, synapse).items()}
+        for end in self.ends:
+            values |= end.initial()
         integers = self._integer_dtypes()
         return {k: jnp.asarray(x, integers.get(k, self.dtype)) for k, x in values.items()}
 
@@ -83,7 +80,8 @@ class Dynamics(Node):
         while integers:
             state = {k: jax.ShapeDtypeStruct((), integers.get(k, self.dtype)) for k in values}
             neuron, drive = jax.tree.map(lambda _: real, (self.neuron, Drive()))
-            after = jax.eval_shape(partial(self._updated, words=[]), neuron, state, drive)[0]
+            update = lambda neuron, state, drive: self._updated(neuron, state, alike(drive), [])  # noqa: E731
+            after = jax.eval_shape(update, neuron, state, drive)[0]
             if not (floats := [name for name in integers if is_float(after[name])]):
                 break
             integers = {name: dtype for name, dtype in integers.items() if name not in floats}
@@ -105,13 +103,13 @@ class Dynamics(Node):
         arrivals: Variables,
         signals: list[Any],
         words: list[Any],
-    ) -> tuple[Variables, Variables, Any, Variables]:
-        """The new variables and residues, the spike as 0 or 1, and each trace's change of weights.
+    ) -> tuple[Variables, Variables, Any, list[Variables]]:
+        """The new variables and residues, the size of the spike, and what each end shows.
 
         A signal of None is 1.
         """
         received: dict[str | None, Any] = {
-            name: x if isinstance(self.synapses[name], Conductance) else finite_or_nan(x)
+            name: x if isinstance(self.synapses.get(name), Conductance) else finite_or_nan(x)
             for name, x in arrivals.items()
         }
         for feed, signal in zip(self.feeds, signals, strict=True):
@@ -133,11 +131,10 @@ class Dynamics(Node):
 
         before = {name: x for name, x in before.items() if name not in noises}
         step = partial(self._stepped, received=received, words=words[: self.own_draws])
-        (after, (fired, changes)), lacks = step(before), dict[str, Any]()
-        own = {name: before[name] for name in self.neuron.initial()}
-        check_model(self.neuron, own, self.clock, self.dtype, self._fed(received))
         if residues:
-            after, (fired, changes), lacks = with_roundings(step, before, residues)
+            after, (fired, early), lacks = with_roundings(step, before, residues)
+        else:
+            (after, (fired, early)), lacks = step(before), {}
         left = dict(residues)
         for name, lack in lacks.items():
             # More than a few roundings is none of this value's, which was replaced or is infinite.
@@ -145,63 +142,82 @@ class Dynamics(Node):
             rounded, lack = after[name], jnp.where(is_own, lack, 0)
             after[name] = rounded + lack
             left[name] = jax.lax.stop_gradient(jnp.where(is_own, lack - (after[name] - rounded), 0))
-        return after | noises, left, fired, changes
-
-    def _fed(self, received: dict[str | None, Any]) -> list[str]:
-        kinds = self.synapses.items()
-        is_fed = {
-            "current": None in received or not all(isinstance(x, Delta) for _, x in kinds),
-            "conductance": any(isinstance(x, Conductance) for _, x in kinds),
-            "jump": any(isinstance(x, Delta) and name in received for name, x in kinds),
-        }
-        return [name for name in is_fed if is_fed[name]]
+        return after | noises, left, fired, [end.shown(early, after, fired) for end in self.ends]
 
     def _stepped(
         self, before: Variables, received: Any, words: list[Any]
     ) -> tuple[Variables, tuple[Any, Variables]]:
-        after, total = {}, Drive(current=received.get(None, 0.0))
-        for name, synapse in self.synapses.items():
-            if isinstance(synapse, Delta):
-                drive = Drive(jump=received.get(name, 0.0))
-            else:
-                value, rate = before[name] + received.get(name, 0.0), 1 / synapse.tau
-                after[name] = self._decayed(value, rate, self.clock)
-                drive = synapse.drive(value * self.clock.held(rate, self.neuron.leak_rate()))
-            total = Drive(*(a + b for a, b in zip(total, drive, strict=True)))
-
         own = {name: before[name] for name in self.neuron.initial()}
-        updated, spike = self._updated(self.neuron, own, total, words)
-        # The kernels know only whether a neuron fired, so the value is made 0 or 1 here too.
-        fired = (spike if spike.dtype == bool else spike != 0).astype(self.dtype)
-        fired = with_slope(fired, spike.astype(self.dtype), 1.0) if is_float(spike) else fired
+        after: Variables = {}
+        parts: dict[str | None, Drive] = {None: Drive(current=received.get(None, 0.0))}
+        for name, synapse in self.synapses.items():
+            names = variable_names(name, synapse)
+            state = {k: before[x] for k, x in names.items()}
+            state, parts[name] = self._synapse_stepped(synapse, state, received.get(name), own)
+            after |= {x: jnp.asarray(state[k], self.dtype) for k, x in names.items()}
+        for end in self.ends:
+            if end.side == "post" and end.scheme.delivers("on_step") and end.projection in received:
+                parts[end.projection] = end.drive(received[end.projection], before)
 
-        changes = {}
-        for name, trace in self.traces.items():
-            earlier = self._decayed(before[name], 1 / trace.tau, Clock(self.clock.dt, "exact"))
-            after[name] = earlier + fired
-            changes[name] = trace.gain * (after[name] if trace.counts_this_step else earlier)
+        updated, spike = self._updated(self.neuron, own, joined(parts), words)
+        check_model(self.neuron, own, parts, self.clock, self.dtype)
         after |= {name: x.astype(before[name].dtype) for name, x in updated.items()}
-        return after, (fired, changes)
+        fired = spike.astype(self.dtype)
+        if self.is_silent is not None:
+            fired = jnp.where(self.is_silent > 0, 0, fired)
 
-    def _decayed(self, value: Any, rate: Any, clock: Clock) -> Any:
-        plain = value * clock.decay(rate)
+        early, late = dict[str, Any](), dict[str, Any]()
+        for end in self.ends:
+            sooner, later = end.advance(before, after, fired, self._relaxed)
+            early, late = early | sooner, late | later
+        return after | late, (fired, early)
+
+    def _synapse_stepped(
+        self, synapse: Synapse, state: Variables, arrived: Any, neuron: Variables
+    ) -> tuple[Variables, Drive]:
+        """`arrived` is None if nothing feeds it."""
+        amount = 0.0 if arrived is None else arrived
+        if isinstance(synapse, Exponential):
+            value, rate = state["value"] + amount, 1 / synapse.tau
+            drive = synapse.drive(value * self.clock.held(rate, self.neuron.leak_rate()))
+            return {"value": self._decayed(value, rate, self.clock)}, drive
+        result = synapse.update(dict(state), amount, dict(neuron), self.clock)
+        if not (_is_step(result, state) and isinstance(result[1], Drive)):
+            raise TypeError(
+                f"{type(synapse).__name__}.update must return a dict of the numbers "
+                f"{sorted(state)} and a Drive, got {jax.tree.map(np.shape, result)} as shapes"
+            )
+        if arrived is not None and not isinstance(synapse, Delta):
+            check_synapse(synapse, state, neuron, self.clock, self.dtype)
+        return result
+
+    def _relaxed(self, value: Any, decaying: Decaying) -> Any:
+        clock = Clock(self.clock.dt, "exact")
+        return self._decayed(value, 1 / jnp.asarray(decaying.tau, self.dtype), clock, decaying.rest)
+
+    def _decayed(self, value: Any, rate: Any, clock: Clock, rest: Any = 0.0) -> Any:
+        plain = rest + (value - rest) * clock.decay(rate)
         if self.is_fine is None:
             return plain
         # A factor so near 1 has too few digits of the rate.
-        return jnp.where(self.is_fine > 0, value - value * (rate * clock.span(rate)), plain)
+        fine = value - (value - rest) * (rate * clock.span(rate))
+        return jnp.where(self.is_fine > 0, fine, plain)
 
     def _updated(
         self, neuron: Neuron, before: Variables, drive: Drive, words: list[Any]
     ) -> tuple[Any, Any]:
         result = neuron.update(dict(before), drive, self.clock._drawing(Draws(words, self.dtype)))
-        is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], dict)
-        if (
-            not is_pair
-            or set(result[0]) != set(before)
-            or any(map(np.ndim, jax.tree.leaves(result)))
-        ):
+        if not _is_step(result, before):
             raise TypeError(
                 f"{type(neuron).__name__}.update must return a dict of the numbers "
                 f"{sorted(before)} and one spike, got {jax.tree.map(np.shape, result)} as shapes"
             )
         return jax.tree.map(jnp.asarray, result)
+
+
+def _is_step(result: Any, before: Variables) -> bool:
+    """Whether it is a pair of numbers, of which the first are those variables."""
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], dict)
+    return (
+        is_pair and set(result[0]) == set(before) and not any(map(np.ndim, jax.tree.leaves(result)))
+    )

@@ -5,6 +5,7 @@ trials of a sweep, of length 1 if they share it.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -13,24 +14,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._arrays import is_within
 from jax_ops._bridge import call_updating
 from jax_ops._native import layout
 from jax_ops._primitive import Op
-from jax_ops._program.words import from_words
 from jax_ops._rules import Axes, aval_like
 from jax_ops._sim import packing
-from jax_ops._sim.lower import Link, Plan
+from jax_ops._sim.lower import Plan
 from jax_ops._sim.model.node import finite_or_nan
-from jax_ops._sim.model.probes import Probe, Trace, layout_of
+from jax_ops._sim.model.probes import Probe, layout_of
+from jax_ops._sim.model.scheme import SPIKE
+from jax_ops._sim.model.sources import INLET
 from jax_ops._sim.model.state import State, empty_sums
 from jax_ops._sim.stepping import run_in_steps
+from jax_ops._sim.wiring import View, kernel_delays
 
 Probes = tuple[Probe, ...]
 
 _MOST_TEAMS, _TASK, _LONGEST_LOCAL_ROW, _BARRIER_BYTES = (
     layout("engine", name) for name in ("MOST_TEAMS", "TASK", "LONGEST_LOCAL_ROW", "BARRIER_BYTES")
 )
+_MOST_SUMMING_LANES = layout("engine", "MOST_SUMMING_LANES")
+# What a rule or the size of a spike is expected to multiply a weight by, at most.
+_GROWTH = 64
 
 
 def run(
@@ -57,11 +62,6 @@ def _for_trials(function: Any, operands: Sequence[jax.Array], tree: Any) -> Any:
     return mapped(*leaves)
 
 
-def _of_each(function: Any, part: Any) -> jax.Array:
-    """A flat array for each trial's part of a plan, or one for all if they share that part."""
-    return _for_trials(lambda part: function(part).ravel(), *jax.tree.flatten((part,)))
-
-
 def _abstract(*avals: Any, tree: Any, probes: Probes, capacity: int) -> list[Any]:
     _, state, steps = tree.unflatten(avals)
     arrays = [(x.shape[1:], x.dtype) for x in jax.tree.leaves(state)]
@@ -80,26 +80,32 @@ def _scales(plan: Plan, state: State, _: Any) -> jax.Array:
     They decide which terms are quick. Only the weights set them, so split runs keep their bits.
     """
     real, scales = jnp.finfo(plan.dtype), []
-    arriving: dict[tuple[str, str], list[Link]] = {}
-    for link in plan.links:
-        arriving.setdefault((link.target.population, link.synapse), []).append(link)
 
     def largest(*arrays: Any) -> jax.Array:
         sizes = [jnp.abs(jnp.asarray(x, plan.dtype)) for x in arrays]
         return jnp.stack([jnp.where(x <= real.max, x, 0).max(initial=0) for x in sizes]).max()
 
-    def expected(link: Link) -> jax.Array:
-        if not (rule := link.rule):
-            return largest(link.W.data)
-        # Bounds may be far wider than weights ever get.
-        reach = 64 * largest(link.W.data, rule.potentiation, rule.depression)
-        return jnp.minimum(reach, largest(rule.low, rule.high))
-
-    for population in plan.populations:
-        for synapse in sorted(state.pending[population.name]):
-            links = arriving[population.name, synapse]
-            bits = 61 - sum(link.W.nnz + 1 for link in links).bit_length()
-            power = jnp.frexp(largest(*map(expected, links)))[1] - bits
+    # The greatest term that is expected of each link, and how many it may add to one sum.
+    arriving: dict[tuple[str, str], list[tuple[Any, int]]] = defaultdict(list)
+    for link in plan.links:
+        reach = _GROWTH if plan.cells(link.source.population).is_graded else 1
+        arriving[link.target.population, link.synapse].append(
+            (reach * largest(link.W.data), link.W.nnz)
+        )
+    for rule in plan.rules:
+        for hook, synapse in rule.synapses:
+            # A few lanes share each target's sum over its edges.
+            reach, terms = (
+                (_GROWTH, rule.W.nnz) if hook == "on_pre" else (_GROWTH**2, _MOST_SUMMING_LANES)
+            )
+            arriving[rule.target.population, synapse].append((reach * largest(rule.W.data), terms))
+    for cells in plan.populations:
+        if cells.schedule:
+            arriving[cells.name, INLET].append((1, len(cells.schedule.ids)))
+        for synapse in sorted(state.pending[cells.name]):
+            sizes, counts = zip(*arriving[cells.name, synapse], strict=True)
+            bits = 61 - (sum(counts) + len(counts)).bit_length()
+            power = jnp.frexp(largest(*sizes))[1] - bits
             scales += [_power_of_two(jnp.maximum(power, real.minexp), plan.dtype), 2.0**bits]
     return jnp.array(scales, plan.dtype)
 
@@ -110,111 +116,100 @@ def _power_of_two(power: jax.Array, dtype: np.dtype) -> jax.Array:
     return jax.lax.bitcast_convert_type(bits, dtype)
 
 
-def _scratch_words(plan: Plan, probes: Probes) -> tuple[int, int]:
+def _scratch_words(plan: Plan, state: State, probes: Probes) -> tuple[int, int]:
     """The 16-byte words that a GPU needs for its tables, and for each team of blocks."""
-    tasks, activity, sizes = 0, 0, {cells.name: cells.size for cells in plan.populations}
-    for link in plan.links:
-        if link.rule:
-            tasks += 2 * (link.W.nnz // _TASK) + sum(link.W.shape)
-            activity += sum(
-                sizes[end.population] + packing.BLOCK for end in (link.source, link.target)
-            )
-        else:
-            tasks += link.W.nnz // _TASK + link.W.nnz // _LONGEST_LOCAL_ROW
     parts = [*plan.populations, *plan.links, *packing.timed_inputs(plan), *probes]
-    return 32 * len(parts), 1 + tasks + activity
+    tables = 32 * len(parts)
+    team = 1 + sum(link.W.nnz // _TASK + link.W.nnz // _LONGEST_LOCAL_ROW for link in plan.links)
+    for link in plan.rules:
+        tables += 128 + 12 * len(link.scheme.keys("on_pre"))
+        slots = state.history[link.name][SPIKE].shape[-2] if link.name in state.history else 2
+        team += 1 + (slots * (link.source._span + 1) + 2 * (link.target._span + 1)) // 4
+    return tables, team
 
 
-def _delay_steps(link: Link) -> jax.Array:
-    """As uint8 or uint16, where 0 is not valid."""
-    if link.delays.dtype in (np.uint8, np.uint16):
-        return link.delays
-    steps, most = link.timing.in_steps(link.delays), link.timing.most
-    return jnp.where(is_within(steps, 1, most), steps.astype(np.min_scalar_type(most)), 0)
-
-
-def _lists(plan: Plan) -> list[jax.Array]:
-    """The arrays of links and timed inputs, with a row for each trial or one for all."""
-    lists, real = [], plan.dtype
+def _lists(plan: Plan, entry_rows: list[jax.Array]) -> list[jax.Array]:
+    """The arrays of links, rules and inputs, with a row for each trial or one for all."""
+    lists, real, none = [], plan.dtype, jnp.zeros((1, 0), np.int32)
     for link in plan.links:
-        lists += [
-            link.W.indptr.astype(np.int32),
-            link.W.indices.astype(np.int32),
-            _delay_steps(link),
-        ]
-        if link.rule:
-            view: Any = link.W._index
-            bounds = _of_each(lambda rule: rule._bounds(real), link.rule)
-            lists += [view.view_indptr, view.view_indices, view.view_positions, *bounds.T]
-        else:
-            lists.append(link.W.data.astype(real))
+        view = link.view or View(link.W.indptr.astype(np.int32), link.W.indices.astype(np.int32))
+        is_ready = link.delays.dtype in (np.uint8, np.uint16)
+        values = (
+            link.delays if is_ready else kernel_delays(link.delays, link.timing),
+            link.W.data.astype(real),
+        )
+        lists += [view.indptr, view.others, *(_in_order(x, view.positions) for x in values)]
+    for rule, rows in zip(plan.rules, entry_rows, strict=True):
+        for view in rule.wiring.by_source, rule.wiring.by_target:
+            lists += [
+                view.indptr,
+                view.others,
+                view.delays,
+                none if view.positions is None else view.positions,
+            ]
+        lists.append(rows)
     lists += [finite_or_nan(timed.values.astype(real)) for timed in packing.timed_inputs(plan)]
+    lists += [x for cells in plan.populations for x in cells.schedule or ()]
     return [x.reshape(len(x), math.prod(x.shape[1:])) for x in lists]
+
+
+def _in_order(values: jax.Array, positions: jax.Array | None) -> jax.Array:
+    if positions is None or values.shape[1:] != positions.shape[1:]:
+        return values
+    return jnp.take_along_axis(values, positions, axis=1, mode="clip")
 
 
 def _native(
     platform: str, *operands: jax.Array, tree: Any, probes: Probes, capacity: int
 ) -> list[jax.Array]:
-    plan, state, steps = tree.unflatten(operands)
+    plan, state, _ = tree.unflatten(operands)
     trials, real = _trials(operands), plan.dtype
-    packed = _for_trials(partial(packing.pack, platform=platform, probes=probes), operands, tree)
 
-    def repeated(array: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(array, (trials, *array.shape[1:]))
+    def packer(plan: Plan, state: State) -> packing.Packer:
+        return packing.Packer(plan, state, platform, probes, capacity)
 
-    state = jax.tree.map(repeated, state)
-    plastic = [link.name for link in plan.links if link.rule]
-    scales, sums, teams, words = (
-        jnp.zeros((trials, 0), real),
-        jnp.zeros((trials, 0), np.uint32),
-        0,
-        0,
-    )
+    packed = _for_trials(lambda plan, state, steps: packer(plan, state).pack(steps), operands, tree)
+    scales, sums = jnp.zeros((trials, 0), real), jnp.zeros((trials, 0), np.uint32)
+    teams = words = 0
+    state = jax.tree.map(lambda x: jnp.broadcast_to(x, (trials, *x.shape[1:])), state)
     saved, rings = (packing.in_order(plan, x) for x in (state.remainder, state.pending))
     if platform == "cuda":
         scales = _for_trials(_scales, operands, tree)
-        tables, team = _scratch_words(plan, probes)
+        tables, team = _scratch_words(plan, state, probes)
         teams = min(trials, _MOST_TEAMS)
         words = tables + teams * team
         given = [
             x if x.size else empty_sums(ring, True) for x, ring in zip(saved, rings, strict=True)
         ]
         sums = packing.joined_sums(given) if given else sums
-    layouts = [layout_of(probe, capacity, state) for probe in probes]
-    kept = [real if isinstance(p, Trace) else x.dtype for p, x in zip(probes, layouts, strict=True)]
-    variables, pending, sums, *rest, _, _ = call_updating(
+    arrays = [x.array for x in packing.recorders(plan, state, probes, capacity)]
+    inputs = [packed.integers, packed.scalars, packed.rows, scales, packed.columns[:1]]
+    sums, variables, pending, shown, *rest, _, _ = call_updating(
         "simulate",
-        [packed.integers, packed.scalars, packed.rows, scales, *_lists(plan)],
-        [packed.variables, packed.pending, sums, *map(state.weights.get, plastic)],
-        [jax.ShapeDtypeStruct((trials, *x.shape), t) for x, t in zip(layouts, kept, strict=True)]
+        inputs + _lists(plan, packed.entry_rows),
+        [sums, *jax.tree.leaves(packed.updated)],
+        [jax.ShapeDtypeStruct((trials, *x.shape), x.dtype) for x in arrays]
         + [
             jax.ShapeDtypeStruct(shape, np.uint32)
             for shape in ((teams, _BARRIER_BYTES // 4), (words, 4))
         ],
         plan=packed.plan.text,
     )
-    names = [cells.name for cells in plan.populations]
-    like = {cells.name: packing.carried(cells, state) for cells in plan.populations}
-    found = jax.tree.map(_loaded, packing.split(plan, variables, like), like)
-    remainder = state.remainder
+    edges, records = rest[: len(packed.updated.edges)], rest[len(packed.updated.edges) :]
+    results = *tree.unflatten(operands), packing.Updated(variables, pending, shown, edges), records
+    after, records = _for_trials(
+        lambda plan, state, *x: packer(plan, state).unpack(*x), *jax.tree.flatten(results)
+    )
     if platform == "cuda":
         each = iter(packing.split_sums(sums, saved))
         remainder = {
-            name: jax.tree.map(lambda old: next(each)[:, : old.shape[1]], remainder[name])
-            for name in names
+            cells.name: jax.tree.map(
+                lambda old: next(each)[:, : old.shape[1]], state.remainder[cells.name]
+            )
+            for cells in plan.populations
         }
-    after = state._later(steps)._changed(
-        variables={name: found[name][0] for name in names},
-        residues={name: state.residues[name] | found[name][1] for name in names},
-        weights=dict(zip(plastic, rest, strict=False)),
-        pending=packing.split(plan, pending, state.pending),
-        remainder=remainder,
-    )
-    return [*jax.tree.leaves(after), *map(_loaded, rest[len(plastic) :], layouts)]
-
-
-def _loaded(words: jax.Array, like: Any) -> jax.Array:
-    return words if words.dtype == like.dtype else from_words([words], like.dtype)
+        after = after._changed(remainder=remainder)
+    return [*jax.tree.leaves(after), *records]
 
 
 def _join(operands: Sequence[jax.Array], axes: Axes, **params: Any) -> list[jax.Array]:

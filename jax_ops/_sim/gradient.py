@@ -14,13 +14,12 @@ import numpy as np
 from jax import lax
 
 from jax_ops._arrays import is_float
-from jax_ops._bits.pack import unpack_bits
 from jax_ops._jax import SymbolicZero
 from jax_ops._scan.chunks import even_chunk, in_chunks
 from jax_ops._sim import engine
 from jax_ops._sim.lower import Plan
 from jax_ops._sim.model.population import Group
-from jax_ops._sim.model.probes import Counts, Probe, Spikes, in_its_dtype
+from jax_ops._sim.model.probes import Counts, Probe, Spikes
 from jax_ops._sim.model.state import State
 from jax_ops._sim.stepping import places_of, step, values_of
 from jax_ops._surrogate import tied
@@ -31,11 +30,10 @@ Results = tuple[State, list[jax.Array]]
 def run(
     plan: Plan, state: State, steps: Any, probes: engine.Probes, capacity: int, length: int | None
 ) -> Results:
-    """`engine.run`, with records in their probes' dtypes. `length` is `steps`, if that is known."""
+    """`engine.run`, with a derivative. `length` is `steps`, if that is known."""
 
     def exact(plan: Plan, state: State, steps: jax.Array) -> Results:
-        after, arrays = engine.run(plan, state, steps, probes, capacity)
-        return after, list(map(in_its_dtype, probes, arrays))
+        return engine.run(plan, state, steps, probes, capacity)
 
     def jvp(primals: Any, tangents: Any) -> Any:
         _check(probes, length)
@@ -70,7 +68,9 @@ def _check(probes: engine.Probes, length: int | None) -> None:
 def _replayed(
     plan: Plan, first: State, probes: engine.Probes, empty: list[jax.Array], length: int
 ) -> Results:
-    rasters = tuple(Spikes(Group(cells.name, 0, cells.size)) for cells in plan.populations)
+    rasters = tuple(
+        Spikes(Group(cells.name, 0, cells.size), plan.dtype) for cells in plan.populations
+    )
     places = [places_of(probe, first) for probe in probes]
 
     def noted(probe: Probe, array: jax.Array, place: Any, state: State, fired: Any) -> jax.Array:
@@ -81,11 +81,8 @@ def _replayed(
         return array + values if array.ndim == 1 else array.at[place].add(values, mode="drop")
 
     def one(carry: Results, given: Any) -> tuple[Results, None]:
-        t, words = given
-        forced = {
-            cells.name: unpack_bits(own, cells.size).astype(plan.dtype)
-            for cells, own in zip(plan.populations, words, strict=True)
-        }
+        t, spikes = given
+        forced = {cells.name: own for cells, own in zip(plan.populations, spikes, strict=True)}
         state, fired = step(plan, carry[0], {}, forced)
         arrays = map(
             partial(noted, state=state, fired=fired), probes, carry[1], [f(t) for f in places]
@@ -93,8 +90,8 @@ def _replayed(
         return (state, list(arrays)), None
 
     def advance(steps: int, carry: Results, times: list[jax.Array]) -> tuple[Results, list[Any]]:
-        exact, words = engine.run(*lax.stop_gradient((plan, carry[0])), steps, rasters, steps)
-        (state, arrays), _ = lax.scan(one, carry, (times[0], words))
+        exact, spikes = engine.run(*lax.stop_gradient((plan, carry[0])), steps, rasters, steps)
+        (state, arrays), _ = lax.scan(one, carry, (times[0], spikes))
         return (tied(exact, state), arrays), []
 
     if not length:

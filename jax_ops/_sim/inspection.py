@@ -1,18 +1,18 @@
 """Reads a model's step as a flat list of operations: to check it, and to follow its roundings."""
 
-from collections.abc import Callable, Iterable
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ops._arrays import is_integer
 from jax_ops._jax import Literal, values_in
 from jax_ops._sim.model.clock import Clock, Variables
-from jax_ops._sim.model.neurons import Drive, Neuron
+from jax_ops._sim.model.dependence import flat, sources_in
+from jax_ops._sim.model.neurons import Drive, Neuron, joined
 from jax_ops._sim.model.noise import Draws
+from jax_ops._sim.model.synapses import Synapse
 
 _SOURCES = {
     "current": "a current, or a Current or Conductance synapse",
@@ -21,64 +21,54 @@ _SOURCES = {
 }
 
 
-def _flat(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
-    with jax.disable_jit():
-        return jax.make_jaxpr(function, return_shape=True)(*arguments)
-
-
-def count_draws(neuron: Neuron, clock: Clock, dtype: Any) -> int:
-    return _count_draws(jax.tree.structure(neuron), clock, dtype)
-
-
-@lru_cache(1024)
-def _count_draws(tree: Any, clock: Clock, dtype: Any) -> int:
-    counts = []
-
-    def update(neuron: Neuron, drive: Drive) -> None:
-        arrays = {name: jnp.asarray(x) for name, x in neuron.initial().items()}
-        state = {name: x if is_integer(x) else x.astype(dtype) for name, x in arrays.items()}
-        draws = Draws([], dtype)
-        neuron.update(state, drive, clock._drawing(draws))
-        counts.append(draws.count)
-
-    real = jax.ShapeDtypeStruct((), dtype)
-    jax.eval_shape(update, tree.unflatten([real] * tree.num_leaves), Drive(real, real, real))
-    return counts[0]
-
-
-def _reached(jaxpr: Any, starts: Iterable[Any]) -> set[Any]:
-    reached = set(starts)
-    for equation in jaxpr.eqns:
-        if _any_among(equation.invars, reached):
-            reached.update(equation.outvars)
-    return reached
-
-
-def _any_among(values: Iterable[Any], variables: set[Any]) -> bool:
-    return any(not isinstance(x, Literal) and x in variables for x in values)
-
-
 def check_model(
-    neuron: Neuron, state: Variables, clock: Clock, dtype: Any, fed: Iterable[str]
+    neuron: Neuron, state: Variables, parts: dict[str | None, Drive], clock: Clock, dtype: Any
 ) -> None:
-    """Raises if it leaves out a part of its drive that is `fed`, or draws one number for ever."""
-    drive = Drive(*[jax.ShapeDtypeStruct((), dtype)] * len(Drive._fields))
+    """Raises if it leaves out a part of its drive that is fed, or draws one number for ever."""
+    fed = [
+        (name, field)
+        for name, part in parts.items()
+        for field, x in part._asdict().items()
+        if not (isinstance(x, int | float) and x == 0)
+    ]
 
-    def update(state: Variables, drive: Drive) -> Any:
-        return neuron.update(state, drive, clock._drawing(Draws([], dtype)))
+    def update(state: Variables, values: list[Any]) -> Any:
+        given = dict(zip(fed, values, strict=True))
+        own = {name: Drive(*(given.get((name, x), 0.0) for x in Drive._fields)) for name in parts}
+        return neuron.update(state, joined(own), clock._drawing(Draws([], dtype)))
 
-    jaxpr = _flat(update, state, drive)[0].jaxpr
-    model, parts = type(neuron).__name__, jaxpr.invars[len(state) :]
-    changing = _reached(jaxpr, jaxpr.invars)
+    model = type(neuron).__name__
+    used = _used(model, update, state, fed, dtype)
+    for name, field in fed:
+        if (name, field) not in used:
+            source = _SOURCES[field] + ("" if name is None else f" ({name!r})")
+            raise ValueError(f"{model}.update does not use drive.{field}, but has {source}")
+
+
+def check_synapse(
+    synapse: Synapse, state: Variables, neuron: Variables, clock: Clock, dtype: Any
+) -> None:
+    """The same for one that something feeds."""
+
+    def update(variables: Any, values: list[Any]) -> Any:
+        return synapse.update(variables[0], values[0], variables[1], clock)
+
+    model = type(synapse).__name__
+    if "arrived" not in _used(model, update, (state, neuron), ["arrived"], dtype):
+        raise ValueError(f"{model}.update does not use what has arrived")
+
+
+def _used(model: str, update: Any, state: Any, labels: list[Any], dtype: Any) -> frozenset[Any]:
+    """Of the numbers that `update` takes after the state, those that reach its results."""
+    jaxpr = flat(update, state, [jax.ShapeDtypeStruct((), dtype)] * len(labels))[0].jaxpr
+    sources = sources_in(jaxpr, [*range(len(jaxpr.invars) - len(labels)), *labels])
     for equation in jaxpr.eqns:
-        if equation.primitive.name == "random_bits" and not _any_among(equation.invars, changing):
+        if equation.primitive.name == "random_bits" and not any(map(sources, equation.invars)):
             raise TypeError(
                 f"{model}.update calls jax.random with a key that never changes, so it would draw "
                 "the same number in every step. Use clock.normal() or clock.uniform()"
             )
-    for name in fed:
-        if not _any_among(jaxpr.outvars, _reached(jaxpr, [parts[Drive._fields.index(name)]])):
-            raise ValueError(f"{model}.update does not use drive.{name}, but has {_SOURCES[name]}")
+    return frozenset().union(*map(sources, jaxpr.outvars))
 
 
 def with_roundings(
@@ -88,7 +78,7 @@ def with_roundings(
 
     That is its residue and the roundings of those additions, which are found as in Kahan's sum.
     """
-    closed, results = _flat(step, before)
+    closed, results = flat(step, before)
     jaxpr = closed.jaxpr
     followed = "add", "sub", "select_n", "convert_element_type"
     makers = {each.outvars[0]: each for each in jaxpr.eqns if each.primitive.name in followed}

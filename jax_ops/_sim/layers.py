@@ -9,18 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._sim.inspection import count_draws
 from jax_ops._sim.model.circuit import Circuit
-from jax_ops._sim.model.clock import Clock
-from jax_ops._sim.model.inputs import Constant, Input, Noise, Poisson
+from jax_ops._sim.model.inputs import Constant, Input, Noise, Poisson, Timed
 from jax_ops._sim.model.node import finite_or_nan
-from jax_ops._sim.model.population import Population, synapse_named
+from jax_ops._sim.model.population import Population, synapse_named, traits_of
+from jax_ops._sim.model.sources import PoissonSource
 
 
 def joined(
     inputs: Sequence[Input], values: Sequence[Any], size: int, dtype: np.dtype, between: float = 0
 ) -> jax.Array:
     """A value of each of a layer's inputs as one of the population."""
+    if any(given.target._chosen for given in inputs):
+        pairs = zip(inputs, values, strict=True)
+        own = [jnp.full(given.target.size, value, dtype) for given, value in pairs]
+        ids = np.concatenate([given.target.ids for given in inputs])
+        return jnp.full(size, between, dtype).at[ids].set(jnp.concatenate(own))
     pieces, end = [], 0
     for given, value in zip(inputs, values, strict=True):
         if given.target.size == size:
@@ -39,14 +43,29 @@ class Layer:
     synapse: str | None
     size: int
     dtype: np.dtype
-    # In the order of their neurons.
+    # In the order of their first neurons.
     inputs: list[Any] = field(default_factory=list)
     # What sets its random numbers apart from the others' in its population.
     stream: int = 0
+    # The neurons of so many of its inputs.
+    _taken: np.ndarray | None = None
+    _marked: int = 0
 
     @property
     def kind(self) -> type:
         return type(self.inputs[0])
+
+    def has_room(self, given: Input) -> bool:
+        """Kernels find a timed input by its range, so those may not interleave."""
+        targets = [each.target for each in self.inputs]
+        if self.kind is Timed or not any(x._chosen for x in (*targets, given.target)):
+            return targets[-1].stop <= given.target.start
+        if self._taken is None:
+            self._taken = np.zeros(self.size, bool)
+        for target in targets[self._marked :]:
+            self._taken[target._index] = True
+        self._marked = len(targets)
+        return not self._taken[given.target._index].any()
 
     def joined(self, values: Sequence[Any], between: float = 0) -> jax.Array:
         return joined(self.inputs, values, self.size, self.dtype, between)
@@ -75,11 +94,12 @@ def layers_of(network: Circuit, population: Population, has_listed_streams: bool
     def synapse_of(given: Input) -> str | None:
         if isinstance(given, Poisson):
             return synapse_named(population, given.synapse)
-        return None if isinstance(given, Constant | Noise) else given.synapse
+        return given.synapse if isinstance(given, Timed) else None
 
     def order(place: int) -> tuple[Any, ...]:
-        given = own[place]
-        return _sort_of(given), synapse_of(given) or "", given.target.start, given.target.stop
+        given, target = own[place], own[place].target
+        neurons = target.start, target.stop, target._chosen or b""
+        return _sort_of(given), synapse_of(given) or "", neurons
 
     layers: list[Layer] = []
     for place in sorted(range(len(own)), key=order):
@@ -89,7 +109,7 @@ def layers_of(network: Circuit, population: Population, has_listed_streams: bool
             layer
             for layer in ([] if is_alone else layers)
             if (_sort_of(layer.inputs[0]), layer.synapse) == (_sort_of(given), synapse)
-            and layer.inputs[-1].target.stop <= given.target.start
+            and layer.has_room(given)
         )
         if (layer := next(fitting, None)) is None:
             stream = place if is_alone else sum(issubclass(each.kind, Poisson) for each in layers)
@@ -98,14 +118,13 @@ def layers_of(network: Circuit, population: Population, has_listed_streams: bool
     return layers
 
 
-def own_draws(network: Circuit, population: Population) -> int:
-    """How many random numbers its model takes in a step."""
-    return count_draws(population.neuron, Clock(network.dt, population.method), network.dtype)
-
-
 def random_populations(network: Circuit) -> set[str]:
     fed = {x.target.population for x in network.inputs if isinstance(x, Noise | Poisson)}
-    return fed | {each.name for each in network.populations if own_draws(network, each)}
+    return fed | {
+        each.name
+        for each in network.populations
+        if isinstance(each, PoissonSource) or traits_of(each, network.dt, network.dtype).draws
+    }
 
 
 def first_streams(network: Circuit, has_listed_streams: bool) -> list[int]:

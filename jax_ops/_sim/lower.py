@@ -6,16 +6,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._sim.dynamics import Dynamics, Feed, Fluctuation, SpikeTrace
-from jax_ops._sim.layers import Layer, first_streams, layers_of, own_draws
-from jax_ops._sim.model.circuit import Circuit, max_delay_steps, ring_of
+from jax_ops._sim.dynamics import Dynamics, Feed, Fluctuation
+from jax_ops._sim.ends import End
+from jax_ops._sim.layers import Layer, first_streams, layers_of
+from jax_ops._sim.model.circuit import Circuit, queue_of, ring_of, scheme_in
 from jax_ops._sim.model.clock import Clock
-from jax_ops._sim.model.inputs import Noise, Poisson, Timed
+from jax_ops._sim.model.inputs import Noise, Poisson, Silence, Timed
 from jax_ops._sim.model.node import Node, check_sizes, finite_or_nan, static
 from jax_ops._sim.model.noise import FIRST_STREAM
-from jax_ops._sim.model.population import Group, Population
-from jax_ops._sim.model.projection import STDP, Projection, delays_of, timed_delays, trace_names
+from jax_ops._sim.model.population import Group, Population, traits_of, variables_of
+from jax_ops._sim.model.projection import Projection, delays_of, timed_delays, waits_at_source
+from jax_ops._sim.model.rules import Rule
+from jax_ops._sim.model.scheme import ENDS, Scheme
+from jax_ops._sim.model.sources import INLET, PoissonSource
 from jax_ops._sim.resolution import Resolution, has_fine_steps
+from jax_ops._sim.wiring import Indexes, Schedule, View, Wiring, longest_in
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._synapse.delay import Timing
 from jax_ops._synapse.taps import Taps
@@ -28,6 +33,8 @@ class Events(Node):
     mean: Any
     # With its population's, what sets its random numbers apart.
     stream: int = static()
+    # What the mean is multiplied by, if it changes over time.
+    rates: Timed | None = None
 
 
 class Cells(Node):
@@ -39,6 +46,10 @@ class Cells(Node):
     dynamics: Dynamics
     # For each feed of the dynamics: events, timed inputs that lie apart, or None for a constant.
     signals: list[Events | list[Timed] | None]
+    # Whether its spikes may be other than 1.
+    is_graded: bool = static()
+    # Spikes of size 1 for its one ring.
+    schedule: Schedule | None = None
 
     @property
     def draw_streams(self) -> range:
@@ -47,9 +58,8 @@ class Cells(Node):
 
 
 class Link(Node):
-    """A projection with its ring and its delays settled."""
+    """A projection with fixed weights, with its ring and its delays settled."""
 
-    name: str = static()
     source: Group = static()
     target: Group = static()
     synapse: str = static()
@@ -58,41 +68,105 @@ class Link(Node):
     timing: Timing = static()
     # The matrix that the delays came on, if any.
     of_delays: CSR | CSC | None
-    rule: STDP | None
-    # The variables of its source and of its target.
-    traces: tuple[str, str] = static()
+    # Where neurons are chosen by index, the entries as the engine takes them.
+    view: View | None
+
+
+class RuleLink(Node):
+    """One with a rule."""
+
+    name: str = static()
+    source: Group = static()
+    target: Group = static()
+    # The synapse that each hook delivers to, if any.
+    synapses: tuple[tuple[str, str], ...] = static()
+    W: CSR
+    rule: Rule
+    wiring: Wiring
+    scheme: Scheme = static()
+    # Whether a spike reaches an edge after its delay. If not, what the edge delivers is delayed.
+    waits: bool = static()
+    longest_delay: int = static()
+
+    @property
+    def delay_groups(self) -> int:
+        """For each source, in its view."""
+        return (self.wiring.by_source.indptr.shape[-1] - 1) // self.source._span
 
 
 class Plan(Node):
     populations: list[Cells]
     links: list[Link]
+    rules: list[RuleLink]
     dtype: np.dtype = static()
 
+    def cells(self, name: str) -> Cells:
+        return next(cells for cells in self.populations if cells.name == name)
 
-def lower(network: Circuit, resolution: Resolution) -> Plan:
-    streams = first_streams(network, resolution.has_listed_streams)
+    def rule(self, name: str) -> RuleLink:
+        return next(link for link in self.rules if link.name == name)
+
+    def end(self, link: RuleLink, side: str) -> tuple[Cells, int]:
+        """A population, and the number of the link's end among its own."""
+        cells = self.cells((link.source if side == "pre" else link.target).population)
+        return cells, [(x.projection, x.side) for x in cells.dynamics.ends].index((link.name, side))
+
+
+def lower(network: Circuit, resolution: Resolution, indexes: Indexes) -> Plan:
+    links, rules = [], []
+    for projection, wiring in zip(network.projections, indexes.wirings, strict=True):
+        if isinstance(wiring, Wiring):
+            rules.append(_rule_link(network, projection, resolution, wiring))
+        else:
+            links += _links(network, projection, resolution, wiring)
     populations = [
-        _cells(network, resolution, *x) for x in zip(network.populations, streams, strict=True)
+        cells.replace(schedule=indexes.schedules.get(cells.name))
+        for cells in lower_populations(network, resolution)
     ]
-    links = [x for each in network.projections for x in _links(network, each, resolution)]
-    return Plan(populations, links, network.dtype)
+    return Plan(populations, links, rules, network.dtype)
 
 
-def _links(network: Circuit, projection: Projection, resolution: Resolution) -> list[Link]:
-    ring = ring_of(network, projection)
-    longest = max_delay_steps(network) or dict(resolution.slots)[ring] - 1
-    delays, timing = timed_delays(projection, network.dt, longest)
-    link = Link(
+def lower_populations(network: Circuit, resolution: Resolution) -> list[Cells]:
+    """With no schedules."""
+    streams = first_streams(network, resolution.has_listed_streams)
+    return [_cells(network, resolution, *x) for x in zip(network.populations, streams, strict=True)]
+
+
+def _rule_link(
+    network: Circuit, projection: Projection, resolution: Resolution, wiring: Wiring
+) -> RuleLink:
+    rings = {hook: ring_of(network, projection, hook) for hook in ("on_pre", "on_step")}
+    longest = longest_in(network, projection, resolution)
+    # Only for the error that a derivative in them must give.
+    _rounded(jnp.asarray(timed_delays(projection, network.dt, longest)[0]))
+    return RuleLink(
         name=projection.name,
         source=projection.source,
         target=projection.target,
-        synapse=ring[1],
+        synapses=tuple((hook, ring[1]) for hook, ring in rings.items() if ring),
+        W=projection.W,
+        rule=wiring.rule._spoiled(network.dtype),
+        wiring=wiring._replace(rule=None),  # type: ignore[arg-type]
+        scheme=scheme_in(network, projection, wiring.rule),
+        waits=waits_at_source(projection),
+        longest_delay=longest,
+    )
+
+
+def _links(
+    network: Circuit, projection: Projection, resolution: Resolution, view: View | None
+) -> list[Link]:
+    longest = longest_in(network, projection, resolution)
+    delays, timing = timed_delays(projection, network.dt, longest)
+    link = Link(
+        source=projection.source,
+        target=projection.target,
+        synapse=queue_of(network, projection)[1],
         W=projection.W,
         delays=jnp.asarray(delays),
         timing=timing,
         of_delays=delays_of(projection)[2],
-        rule=projection.plasticity,
-        traces=trace_names(projection),
+        view=view,
     )
     if not projection.interpolate:
         return [link.replace(delays=_rounded(link.delays))]
@@ -118,20 +192,27 @@ def _refuse(*_: Any) -> Any:
 
 def _cells(network: Circuit, resolution: Resolution, population: Population, stream: int) -> Cells:
     dtype, is_listed = network.dtype, resolution.has_listed_streams
-    check_sizes(population.name, population, population.size)
+    population._check_sizes()
+    traits = traits_of(population, network.dt, dtype)
     layers = layers_of(network, population, is_listed)
     noises = [layer for layer in layers if issubclass(layer.kind, Noise)]
-    layers = [layer for layer in layers if not issubclass(layer.kind, Noise)]
+    silent = [x.joined([y.where for y in x.inputs]) for x in layers if issubclass(x.kind, Silence)]
+    layers = [layer for layer in layers if not issubclass(layer.kind, Noise | Silence)]
+    feeds = [Feed(layer.gain(), layer.synapse) for layer in layers]
+    signals = [_signal(layer, network.dt) for layer in layers]
+    if isinstance(population, PoissonSource):
+        feeds, signals = [Feed(1.0, INLET)], [_emitted(population, network.dt, dtype)]
     dynamics = Dynamics(
         population.neuron._spoiled(dtype),
         {name: synapse._spoiled(dtype) for name, synapse in population.synapses.items()},
-        [Feed(layer.gain(), layer.synapse) for layer in layers],
+        feeds,
         _fluctuations(population, noises),
-        _traces(network, population),
+        _ends(network, population),
+        sum(silent) if silent else None,
         has_fine_steps(network, population) if population.name in resolution.fine else None,
         Clock(network.dt, population.method),
         dtype,
-        own_draws(network, population),
+        traits.draws,
     )
     check_sizes(population.name, dynamics, population.size)
     return Cells(
@@ -139,8 +220,16 @@ def _cells(network: Circuit, resolution: Resolution, population: Population, str
         population.size,
         stream,
         jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), dynamics),
-        [_signal(layer, network.dt) for layer in layers],
+        signals,
+        traits.is_graded,
     )
+
+
+def _emitted(source: PoissonSource, dt: float, dtype: np.dtype) -> Events:
+    if source.hold is not None:
+        return Events(jnp.asarray(dt / 1000, dtype), 0, source._timed())
+    check_sizes("rate", source.rate, source.size)
+    return Events(jnp.asarray(source.rate, dtype) * (dt / 1000), 0)
 
 
 def _signal(layer: Layer, dt: float) -> Events | list[Timed] | None:
@@ -157,22 +246,17 @@ def _fluctuations(population: Population, layers: list[Layer]) -> list[Fluctuati
         sigma, tau, name = finite_or_nan(layer.joined([x.sigma for x in inputs])), None, None
         if inputs[0].tau is not None:
             tau, name = layer.joined([x.tau for x in inputs], 1), f"noise_{k}" if k else "noise"
-        if name in (*population.synapses, *population.neuron.initial()):
+        if name in (*population.synapses, *variables_of(population)):
             raise ValueError(f"{population.name} has a {name!r}, which is the name of its Noise")
         found.append(Fluctuation(sigma, tau, name))
     return found
 
 
-def _traces(network: Circuit, population: Population) -> dict[str, SpikeTrace]:
-    traces = {}
-    for projection in network.projections:
-        if projection.plasticity:
-            rule, (pre, post) = (
-                projection.plasticity._spoiled(network.dtype),
-                trace_names(projection),
-            )
-            if projection.source.population == population.name:
-                traces[pre] = SpikeTrace(rule.tau_pre, rule.potentiation, counts_this_step=True)
-            if projection.target.population == population.name:
-                traces[post] = SpikeTrace(rule.tau_post, -rule.depression, counts_this_step=False)
-    return traces
+def _ends(network: Circuit, population: Population) -> list[End]:
+    return [
+        End(rule._shared()._spoiled(network.dtype), each.name, side, scheme_in(network, each, rule))
+        for each in network.projections
+        if (rule := each.plasticity)
+        for side, group in zip(ENDS, (each.source, each.target), strict=True)
+        if group.population == population.name
+    ]

@@ -1,6 +1,6 @@
 """A network, and the ways to advance it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import reduce
 from operator import and_
 from typing import Any
@@ -12,21 +12,26 @@ import numpy as np
 from jax_ops._arrays import as_flag, as_key, as_size, is_concrete, is_integer, is_traced
 from jax_ops._require import require, within
 from jax_ops._sim import chunks
-from jax_ops._sim.initial import as_variable, initial_state
+from jax_ops._sim.initial import as_variable, initial_state, with_edge_values, with_history
 from jax_ops._sim.layers import random_populations
 from jax_ops._sim.model import wide
-from jax_ops._sim.model.circuit import Circuit, as_parts
+from jax_ops._sim.model.circuit import Circuit, as_parts, scheme_in
 from jax_ops._sim.model.node import Node, as_parameter, check_kind, check_sizes
 from jax_ops._sim.model.probes import (
     MAX_STEPS,
     Counts,
     Probe,
     Trace,
+    Weights,
     bytes_of,
     presented,
     recorded,
     stride_of,
 )
+from jax_ops._sim.model.projection import Projection
+from jax_ops._sim.model.rules import Rule
+from jax_ops._sim.model.scheme import edge_name
+from jax_ops._sim.model.sources import Source
 from jax_ops._sim.model.state import State
 from jax_ops._sim.runner import Runner, runner_of
 
@@ -60,7 +65,8 @@ class Network(Circuit):
 
         Args:
             key: Needed only for Poisson inputs and noise.
-            values: By population and name, variables that do not start at their model's default.
+            values: By population or plastic projection, and by name, variables that do not start at
+                their model's default.
         """
         if key is None and random_populations(self):
             raise TypeError(
@@ -72,21 +78,39 @@ class Network(Circuit):
             else jax.random.bits(as_key(key), (2,), np.uint32)
         )
         check_kind("values", values, Mapping | None, "a dict like {'cells': {'v': -60.0}}")
-        state = initial_state(self, runner_of(self).resolution, seed)
+        resolution = runner_of(self).resolution
+        state = initial_state(self, resolution, seed)
         for name, given in (values or {}).items():
-            size, variables = self._named(name).size, state.variables[name]
             check_kind(f"values[{name!r}]", given, Mapping, "a dict like {'v': -60.0}")
+            if name in state.weights and name not in state.variables:
+                state = with_edge_values(self, state, *self._plastic(name), given)
+                continue
+            size, variables = self._named(name).size, state.variables[name]
             for variable, value in given.items():
                 _check_variable(name, variable, variables)
                 variables[variable] = as_variable(variable, value, variables[variable].dtype, size)
-        return state
+        return with_history(self, resolution, state) if values else state
+
+    def frozen(self, is_frozen: bool = True) -> "Network":
+        """A copy in which no rule changes a weight, or with False all do. States suit both."""
+        is_frozen = as_flag("is_frozen", is_frozen)
+        own = (p._changed(frozen=is_frozen) if p.plasticity else p for p in self.projections)
+        return self._changed(projections=tuple(own))
+
+    def _plastic(self, name: str) -> tuple[Projection, Rule]:
+        found = {p.name: (p, p.plasticity) for p in self.projections if p.plasticity}
+        if name not in found:
+            raise ValueError(
+                f"the network has no plastic projection {name!r}, only {sorted(found)}"
+            )
+        return found[name]
 
     def step(
         self, state: State, currents: Mapping[str, Any] | None = None
     ) -> tuple[State, dict[str, jax.Array]]:
         """One step, made of public primitives, so it takes any model.
 
-        Returns the state, and each population's spikes as floats, with surrogate gradients.
+        Returns the state, and each population's spikes as their sizes, with surrogate gradients.
 
         Args:
             currents: By population, more input for this step.
@@ -96,6 +120,8 @@ class Network(Circuit):
         extra = {name: as_parameter(name, value) for name, value in (currents or {}).items()}
         for name, value in extra.items():
             check_sizes(f"currents[{name!r}]", value, self._named(name).size)
+            if isinstance(self._named(name), Source):
+                raise ValueError(f"{name} fires as it is told, and takes no current; use a Relay")
         return runner.step(state, extra)
 
     def run(self, state: State, steps: Any, record: Any = None) -> tuple[State, Any]:
@@ -103,8 +129,8 @@ class Network(Circuit):
 
         Args:
             steps: It may be traced if only counts are recorded, and no derivative is taken.
-            record: A `Spikes`, `Counts` or `Trace`, or any pytree of them. The second result is
-                that pytree, with what each has recorded in its place.
+            record: A `Spikes`, `Counts`, `Trace` or `Weights`, or any pytree of them. The second
+                result is that pytree, with what each has recorded in its place.
         """
         runner, state = self._admitted(state)
         probes, tree = self._as_probes(state, record)
@@ -163,8 +189,12 @@ class Network(Circuit):
 
     def _as_probes(self, state: State, record: Any) -> tuple[tuple[Probe, ...], Any]:
         leaves, tree = jax.tree.flatten(record, is_leaf=lambda x: isinstance(x, Node))
-        probes = as_parts("record", leaves, Probe, "a Spikes, Counts or Trace")
+        probes = as_parts("record", leaves, Probe, "a Spikes, Counts, Trace or Weights")
         for probe in probes:
+            if isinstance(probe, Weights):
+                keys = scheme_in(self, *self._plastic(probe.projection)).on_edges
+                _check_variable(probe.projection, probe.variable, list(map(edge_name, keys)))
+                continue
             name = self.population_of(probe.group).name
             if isinstance(probe, Trace):
                 _check_variable(name, probe.variable, state.variables[name])
@@ -185,6 +215,6 @@ def _elapsed(state: State, probes: tuple[Probe, ...], steps: int) -> tuple[int, 
     return 0, state._changed(step=require(reduce(and_, holds), message, state.step))
 
 
-def _check_variable(population: str, name: str, variables: Mapping[str, Any]) -> None:
+def _check_variable(owner: str, name: str, variables: Collection[str]) -> None:
     if name not in variables:
-        raise ValueError(f"{population} has no variable {name!r}, only {sorted(variables)}")
+        raise ValueError(f"{owner} has no variable {name!r}, only {sorted(variables)}")

@@ -1,6 +1,7 @@
 """Lays a plan out as the handler takes it, which `src/ops/sim/plan.rs` describes."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,17 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._native import layout
-from jax_ops._program.compiler import Compiler, Program
-from jax_ops._program.program import TooLong, Uncompilable, Value, type_name
-from jax_ops._program.random import compiled_poisson
-from jax_ops._program.trace import Fixed
+from jax_ops._program.compiler import Program
+from jax_ops._program.program import type_name
 from jax_ops._program.words import from_words, to_words
-from jax_ops._sim.dynamics import Dynamics
-from jax_ops._sim.lower import Cells, Events, Link, Plan
+from jax_ops._sim.edges import NOW, STAMP, kept_by_engine, lazily_loaded, lazily_stored
+from jax_ops._sim.lower import Cells, Events, Link, Plan, RuleLink
 from jax_ops._sim.model.inputs import Timed
 from jax_ops._sim.model.population import Group
-from jax_ops._sim.model.probes import Counts, Probe, Trace
+from jax_ops._sim.model.probes import Probe, Weights, stride_of
+from jax_ops._sim.model.rules import Key
+from jax_ops._sim.model.scheme import ENDS, HOOKS, SPIKE
 from jax_ops._sim.model.state import Arrays, State
+from jax_ops._sim.programs import Channel, program_of_cells, program_of_hook
+from jax_ops._sim.recorders import Recorder, finished, recorders_of, tallies_of
+from jax_ops._sim.stepping import refreshed
 
 # Arrays over a population are padded to a multiple of this.
 BLOCK = layout("program", "BLOCK")
@@ -31,6 +35,15 @@ class Described:
     text: str
 
 
+class Updated(NamedTuple):
+    """What the handler changes in place, less the sums."""
+
+    variables: jax.Array
+    pending: jax.Array
+    shown: jax.Array
+    edges: list[jax.Array]
+
+
 class Packed(NamedTuple):
     """The small arrays of one trial, joined by kind."""
 
@@ -38,8 +51,10 @@ class Packed(NamedTuple):
     integers: jax.Array
     scalars: jax.Array
     rows: jax.Array
-    variables: jax.Array
-    pending: jax.Array
+    columns: jax.Array
+    # For each rule, what its programs take for each entry.
+    entry_rows: list[jax.Array]
+    updated: Updated
 
 
 def _padded_size(size: int) -> int:
@@ -54,21 +69,18 @@ def _joined(arrays: list[jax.Array], dtype: np.dtype) -> jax.Array:
     return jnp.concatenate([jnp.zeros(0, dtype), *map(padded, arrays)])
 
 
+def _split(joined: jax.Array, like: list[Any]) -> list[Any]:
+    """Undoes `_joined` of the leaves."""
+    (leaves, tree), start = jax.tree.flatten(like), 0
+    for k, array in enumerate(leaves):
+        shape = (*array.shape[:-1], _padded_size(array.shape[-1]))
+        piece = joined[start : (start := start + int(np.prod(shape)))]
+        leaves[k] = from_words([piece.reshape(shape)[..., : array.shape[-1]]], array.dtype)
+    return jax.tree.unflatten(tree, leaves)
+
+
 def in_order(plan: Plan, arrays: Arrays) -> list[jax.Array]:
     return [x for each in plan.populations for x in jax.tree.leaves(arrays[each.name])]
-
-
-def split(plan: Plan, joined: jax.Array, like: Any) -> Any:
-    """Undoes `_joined`. All arrays have the trials as their first axis."""
-    arrays, start = {}, 0
-    for population in plan.populations:
-        leaves, tree = jax.tree.flatten(like[population.name])
-        for k, array in enumerate(leaves):
-            shape = (*array.shape[1:-1], _padded_size(population.size))
-            piece = joined[:, start : (start := start + int(np.prod(shape)))]
-            leaves[k] = piece.reshape(-1, *shape)[..., : population.size]
-        arrays[population.name] = jax.tree.unflatten(tree, leaves)
-    return arrays
 
 
 def joined_sums(sums: list[jax.Array]) -> jax.Array:
@@ -94,105 +106,216 @@ def timed_inputs(plan: Plan) -> list[Timed]:
 
 
 def _layers(cells: Cells) -> list[list[Timed]]:
-    return [signal for signal in cells.signals if isinstance(signal, list)]
+    layers = (x.rates and [x.rates] if isinstance(x, Events) else x for x in cells.signals)
+    return [layer for layer in layers if layer]
 
 
-def carried(cells: Cells, state: State) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The state of its program: the variables, and the residues of those that keep one."""
-    variables, residues = state.variables[cells.name], state.residues[cells.name]
-    return variables, {k: residues[k] for k in cells.dynamics.keeps_residues(variables)}
+def recorders(plan: Plan, state: State, probes: Sequence[Probe], capacity: int) -> list[Recorder]:
+    return [x for probe in probes for x in recorders_of(probe, plan, state, capacity)]
 
 
-def _program(platform: str, cells: Cells, state: State) -> Program:
-    real, (arrays, tree) = cells.dynamics.dtype, jax.tree.flatten(carried(cells, state))
-    compiler = Compiler(platform, type(cells.dynamics.neuron).__name__, word=real)
+class _Carried(NamedTuple):
+    """The state of a population's program."""
 
-    def fixed(array: jax.Array) -> Fixed:
-        return Fixed(array, is_row=array.ndim > 0)
-
-    def read(signal: Events | list[Timed] | None) -> Value | None:
-        if isinstance(signal, Events):
-            return compiled_poisson(compiler, compiler.random(signal.stream), fixed(signal.mean))
-        return compiler.input(real) if signal else None
-
-    def advance(dynamics: Dynamics, words: list[Any], *inputs: Any) -> tuple[list[Any], list[Any]]:
-        before = (from_words([word], x.dtype) for word, x in zip(words, arrays, strict=True))
-        *after, fired, changes = dynamics.advance(*jax.tree.unflatten(tree, before), *inputs)
-        updates = [to_words(x, real)[0] for x in jax.tree.leaves(after)]
-        return updates, [x.astype(real) for x in jax.tree.leaves((fired, changes))]
-
-    words = [compiler.state(real) for _ in arrays]
-    arrivals = {name: compiler.input(real) for name in sorted(state.pending[cells.name])}
-    signals, draws = list(map(read, cells.signals)), list(map(compiler.random, cells.draw_streams))
-    given = jax.tree.map(fixed, cells.dynamics), words, arrivals, signals, draws
-    try:
-        return compiler.finish(*compiler.call(advance, *given))
-    except Uncompilable as error:
-        kind = ValueError if isinstance(error, TooLong) else NotImplementedError
-        raise kind(f"run {error}; scan over the network's step instead") from None
+    variables: dict[str, Any]
+    residues: dict[str, Any]
+    tallies: dict[str, Any]
 
 
-def _described_cells(cells: Cells, program: Program, state: State) -> dict[str, Any]:
-    def timed(given: Timed) -> dict[str, Any]:
-        return {**_range(given.target), "is_shared": given.values.ndim == 1, "hold": given.hold}
+class Packer:
+    """For one trial."""
 
-    return {
-        "size": cells.size,
-        "stream": cells.stream,
-        "slots": [len(ring) for ring in jax.tree.leaves(state.pending[cells.name])],
-        "layers": [list(map(timed, layer)) for layer in _layers(cells)],
-        "program": program.described,
-    }
+    def __init__(
+        self, plan: Plan, state: State, platform: str, probes: Sequence[Probe], capacity: int
+    ) -> None:
+        self._plan, self._state, self._platform = plan, state, platform
+        self._probes, self._capacity = probes, capacity
+        self._numbers = {cells.name: k for k, cells in enumerate(plan.populations)}
+        self._carried = {cells.name: self._carried_by(cells) for cells in plan.populations}
+        self._shown = {cells.name: self._shown_by(cells) for cells in plan.populations}
+        self._chosen: list[Group] = []
 
+    def _carried_by(self, cells: Cells) -> _Carried:
+        variables, residues = self._state.variables[cells.name], self._state.residues[cells.name]
+        kept = {k: residues[k] for k in cells.dynamics.keeps_residues(variables)}
+        tallies = tallies_of(cells, self._plan, self._probes)
+        return _Carried(cells.dynamics.spoil(variables), kept, tallies)
 
-def _range(group: Group) -> dict[str, int]:
-    return {"first": group.start, "count": group.size}
+    def _shown_by(self, cells: Cells) -> dict[Channel, jax.Array]:
+        """The slots of each channel."""
+        plan, shown = self._plan, dict[Channel, jax.Array]()
+        if cells.is_graded and any(link.source.population == cells.name for link in plan.links):
+            shown[None] = jnp.zeros((2, cells.size), plan.dtype)
+        for k, end in enumerate(cells.dynamics.ends):
+            scene = refreshed(plan, plan.rule(end.projection), self._state)
+            is_kept = end.side == "pre" and end.projection in self._state.history
+            for channel, x in sorted(getattr(scene, end.side).items()):
+                # A CPU has the last step's spikes as bits.
+                if is_kept or self._platform != "cpu" or channel in end.scheme.shown(end.side):
+                    shown[k, channel] = x if is_kept else jnp.broadcast_to(x, (2, cells.size))
+        return shown
 
+    def pack(self, steps: jax.Array) -> Packed:
+        plan, state, real = self._plan, self._state, self._plan.dtype
+        cells = list(map(self._cells, plan.populations))
+        rules = list(map(self._rule, plan.rules))
+        described = {
+            "real": type_name(real),
+            "populations": [text for text, _ in cells],
+            "links": list(map(self._link, plan.links)),
+            "rules": [text for text, _ in rules],
+            "probes": list(map(self._probe, recorders(plan, state, self._probes, self._capacity))),
+        }
+        programs = [program for _, program in cells] + [x for _, some in rules for x in some]
+        count = jnp.pad(steps.astype(np.uint32)[None], (0, 1))
+        starts = [timed._wide_start() for timed in timed_inputs(plan)]
+        carried, edges = jax.tree.leaves(list(self._carried.values())), list[jax.Array]()
+        for link in plan.rules:
+            values = lazily_loaded(state, link.name, link.rule, link.scheme)
+            edges += [to_words(values[key], real)[0] for key in kept_by_engine(link.scheme)]
+        return Packed(
+            Described(json.dumps(described, separators=(",", ":"))),
+            jnp.concatenate([count, state._clock, state.seed, *starts]),
+            jnp.array([x for program in programs for x in program.scalars], real),
+            _joined([x for _, program in cells for x in program.rows], real),
+            jnp.concatenate([jnp.zeros(0, np.int32), *map(_columns, self._chosen)]),
+            [jnp.array([x for own in some for x in own.rows], real).ravel() for _, some in rules],
+            Updated(
+                _joined([to_words(x, real)[0] for x in carried], real),
+                _joined(in_order(plan, state.pending), real),
+                _joined([x for some in self._shown.values() for x in some.values()], real),
+                edges,
+            ),
+        )
 
-def pack(plan: Plan, state: State, steps: jax.Array, platform: str, probes: Any) -> Packed:
-    numbers = {cells.name: k for k, cells in enumerate(plan.populations)}
+    def unpack(
+        self, steps: jax.Array, updated: Updated, records: list[jax.Array]
+    ) -> tuple[State, list[jax.Array]]:
+        plan, first, names = self._plan, self._state, list(self._numbers)
 
-    def group(group: Group) -> dict[str, int]:
-        return {"population": numbers[group.population], **_range(group)}
+        def split(joined: jax.Array, like: dict[str, Any]) -> dict[str, Any]:
+            return dict(zip(names, _split(joined, [like[name] for name in names]), strict=True))
 
-    def change(end: Group, trace: str) -> int:
-        return sorted(plan.populations[numbers[end.population]].dynamics.traces).index(trace)
+        carried = split(updated.variables, self._carried)
+        shown = split(updated.shown, {name: [*x.values()] for name, x in self._shown.items()})
+        state = first._later(steps)._changed(
+            variables={name: x.variables for name, x in carried.items()},
+            residues={name: first.residues[name] | x.residues for name, x in carried.items()},
+            pending=split(updated.pending, first.pending),
+        )
+        words, history = iter(updated.edges), {}
+        for link in plan.rules:
+            values = {key: next(words) for key in kept_by_engine(link.scheme)}
+            if STAMP in values:
+                values[STAMP] = from_words([values[STAMP]], np.dtype(np.int32))
+            state = lazily_stored(state, link.name, link.rule, link.scheme, values, steps)
+            if link.name in first.history:
+                own = shown[link.source.population]
+                places = {k: self._channel(link, "pre", k) for k in first.history[link.name]}
+                history[link.name] = {channel: own[k] for channel, k in places.items()}
+        tallies, arrays, results = {k: x.tallies for k, x in carried.items()}, iter(records), []
+        for probe in self._probes:
+            own = [next(arrays) for _ in recorders_of(probe, plan, first, self._capacity)]
+            results.append(finished(probe, plan, first, own, tallies))
+        return state._changed(history=history), results
 
-    def link(link: Link) -> dict[str, Any]:
+    def _group(self, group: Group) -> dict[str, int]:
+        population = self._numbers[group.population]
+        return {"population": population, "first": group.start, "count": group._span}
+
+    def _selection(self, group: Group) -> dict[str, Any]:
+        """For an array that has a column for each of its neurons."""
+        place = sum(earlier._span for earlier in self._chosen) if group._chosen else None
+        self._chosen += [group] * (place is not None)
+        return {"group": self._group(group), "size": group.size, "columns": place}
+
+    def _ring(self, target: Group, synapse: str | None) -> int | None:
+        rings = sorted(self._state.pending[target.population])
+        return None if synapse is None else rings.index(synapse)
+
+    def _channel(self, link: RuleLink, side: str, channel: str) -> Any:
+        cells, k = self._plan.end(link, side)
+        return _place((k, channel), self._shown[cells.name])
+
+    def _cells(self, cells: Cells) -> tuple[dict[str, Any], Program]:
+        def timed(given: Timed) -> dict[str, Any]:
+            is_shared = given.values.ndim == 1
+            return {
+                "targets": self._selection(given.target),
+                "is_shared": is_shared,
+                "hold": given.hold,
+            }
+
+        rings, shown = self._state.pending[cells.name], self._shown[cells.name]
+        carried = self._carried[cells.name]
+        program = program_of_cells(self._platform, cells, carried, sorted(rings), list(shown))
         return {
-            "source": group(link.source),
-            "target": group(link.target),
-            "ring": sorted(state.pending[link.target.population]).index(link.synapse),
+            "size": cells.size,
+            "stream": cells.stream,
+            "slots": [len(ring) for ring in jax.tree.leaves(rings)],
+            "layers": [list(map(timed, layer)) for layer in _layers(cells)],
+            "shown": list(map(len, shown.values())),
+            "sizes": _place(None, shown),
+            "is_scheduled": cells.schedule is not None,
+            "program": program.described,
+        }, program
+
+    def _link(self, link: Link) -> dict[str, Any]:
+        return {
+            "source": self._group(link.source),
+            "target": self._group(link.target),
+            "ring": self._ring(link.target, link.synapse),
             "longest_delay": link.timing.most,
-            "changes": link.rule and list(map(change, (link.source, link.target), link.traces)),
         }
 
-    def probe(probe: Probe) -> dict[str, Any]:
-        kind: Any = "counts" if isinstance(probe, Counts) else "spikes"
-        if isinstance(probe, Trace):
-            variable = sorted(state.variables[probe.group.population]).index(probe.variable)
-            kind = {"trace": {"variable": variable, "every": probe.every}}
-        return {"group": group(probe.group), "kind": kind}
+    def _rule(self, link: RuleLink) -> tuple[dict[str, Any], list[Program]]:
+        kept, hooks, programs = kept_by_engine(link.scheme), {}, []
 
-    programs, arrays = [_program(platform, cells, state) for cells in plan.populations], []
-    for cells in plan.populations:
-        variables, residues = carried(cells, state)
-        arrays += jax.tree.leaves((cells.dynamics.spoil(variables), residues))
-    described = {
-        "real": type_name(plan.dtype),
-        "populations": [
-            _described_cells(*pair, state) for pair in zip(plan.populations, programs, strict=True)
-        ],
-        "links": list(map(link, plan.links)),
-        "probes": list(map(probe, probes)),
-    }
-    count = jnp.pad(steps.astype(np.uint32)[None], (0, 1))
-    starts = [timed._wide_start() for timed in timed_inputs(plan)]
-    return Packed(
-        Described(json.dumps(described, separators=(",", ":"))),
-        jnp.concatenate([count, state._clock, state.seed, *starts]),
-        jnp.array([x for program in programs for x in program.scalars], plan.dtype),
-        _joined([x for program in programs for x in program.rows], plan.dtype),
-        _joined([to_words(x, plan.dtype)[0] for x in arrays], plan.dtype),
-        _joined(in_order(plan, state.pending), plan.dtype),
-    )
+        def read(hook: str, key: Key) -> Any:
+            if key == NOW or key in kept:
+                return "now" if key == NOW else {"edge": kept.index(key)}
+            place = self._channel(link, key[0], link.scheme.channel(hook, key))
+            return {"source" if key[0] == "pre" else "target": place}
+
+        for hook in filter(dict(link.scheme.visits).__contains__, HOOKS):
+            program, reads, writes = program_of_hook(self._platform, link, hook)
+            programs.append(program)
+            hooks[hook] = {
+                "program": program.described,
+                "reads": [read(hook, key) for key in reads],
+                "writes": list(map(kept.index, writes)),
+                "ring": self._ring(link.target, dict(link.synapses).get(hook)),
+            }
+        return {
+            "source": self._group(link.source),
+            "target": self._group(link.target),
+            "variables": len(kept),
+            "spikes": [self._channel(link, side, SPIKE) for side in ENDS],
+            "waits": link.waits,
+            "longest_delay": link.longest_delay,
+            "delay_groups": link.delay_groups,
+            "hooks": list(map(hooks.get, HOOKS)),
+        }, programs
+
+    def _probe(self, recorder: Recorder) -> dict[str, Any]:
+        (probe, subject, _), every = recorder, stride_of(recorder.probe)
+        if isinstance(probe, Weights):
+            rule = [link.name for link in self._plan.rules].index(probe.projection)
+            variable = kept_by_engine(self._plan.rules[rule].scheme).index(subject)
+            return {"edges": {"rule": rule, "variable": variable, "every": every}}
+        kind = subject
+        if not isinstance(subject, str):
+            parts = self._carried[probe.group.population]._asdict().items()
+            names = [(part, name) for part, arrays in parts for name in sorted(arrays)]
+            kind = {"trace": {"variable": names.index(subject), "every": every}}
+        return {"neurons": {"selection": self._selection(probe.group), "kind": kind}}
+
+
+def _place(channel: Channel, shown: dict[Channel, jax.Array]) -> int | None:
+    return list(shown).index(channel) if channel in shown else None
+
+
+def _columns(group: Group) -> jax.Array:
+    """Of each neuron in its range, or -1."""
+    columns = jnp.arange(group.size, dtype=np.int32)
+    return jnp.full(group._span, -1, np.int32).at[group.ids - group.start].set(columns)

@@ -27,6 +27,15 @@ class Resolution:
     # A state of the first release goes on with its own noise, which follows the order of the lists.
     has_listed_streams: bool
 
+    @property
+    def rings(self) -> Slots:
+        return tuple(pair for pair in self.slots if len(pair[0]) == 2)
+
+    @property
+    def histories(self) -> dict[str, int]:
+        """The slots of each projection that must remember more than the last step."""
+        return {queue[0]: slots for queue, slots in self.slots if len(queue) == 1 and slots > 2}
+
 
 def has_fine_steps(network: Circuit, population: Population) -> Any:
     """For all its neurons or for each, traced only if a time constant is."""
@@ -36,7 +45,7 @@ def has_fine_steps(network: Circuit, population: Population) -> Any:
     for projection in network.projections:
         ends = projection.source.population, projection.target.population
         if projection.plasticity and population.name in ends:
-            models.append(projection.plasticity)
+            models.append(projection.plasticity._shared())
     taus = [as_array("tau", tau) for model in models for tau in model._time_constants().values()]
     xp: Any = np if all(map(is_concrete, taus)) else jnp
     limit = np.float32(_FINE_BEYOND_STEPS * network.dt)

@@ -12,18 +12,21 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from jax_ops._arrays import is_concrete, is_traced
+from jax_ops._arrays import is_concrete, is_traced, is_within
 from jax_ops._jax import eagerly
 from jax_ops._require import require
 from jax_ops._sim import engine, gradient, stepping
 from jax_ops._sim.initial import initial_state
 from jax_ops._sim.lower import lower
-from jax_ops._sim.model.circuit import Circuit, Ring, as_dtype, slots_of
+from jax_ops._sim.model.circuit import Circuit, Ring, as_dtype, highest_rate, slots_of
 from jax_ops._sim.model.projection import delays_of
+from jax_ops._sim.model.scheme import SPIKE
+from jax_ops._sim.model.sources import PoissonSource
 from jax_ops._sim.model.state import State, check_layout, check_refinements, layout_of_state
 from jax_ops._sim.origins import with_own_weights
 from jax_ops._sim.resolution import Resolution, fine_populations
 from jax_ops._sim.saved import migrated
+from jax_ops._sim.wiring import Indexes, indexes_of
 from jax_ops._sparse.matrix import structure_message
 from jax_ops._sparse.structure import UNSOUND, is_sound
 
@@ -36,6 +39,7 @@ class Runner:
         self._layout = layout_of_state(initial_state.eval_shape(network, resolution, seed))
         self._fitting: set[Any] = set()
         self._origins: dict[str, int] = {}
+        self._indexes: Indexes | None = None
         self._flat: tuple[list[Any], Any] | None = None
         self._joined: tuple[list[Any], Any] | None = None
 
@@ -43,7 +47,7 @@ class Runner:
         """Raises unless it can go on in this network."""
         network, layout = self._network, self._layout
         if state.dt is None:
-            state, layout = migrated(state, network.dtype, self.resolution.slots, layout)
+            state, layout = migrated(network, self.resolution, state, layout)
         leaves, tree = jax.tree.flatten(state)
         kind = tree, *((getattr(x, "shape", None), getattr(x, "dtype", None)) for x in leaves)
         if kind not in self._fitting:
@@ -55,7 +59,11 @@ class Runner:
     def step(self, state: State, currents: dict[str, Any]) -> tuple[State, stepping.Fired]:
         # A jitted call would copy the sums, which it does not use.
         after, fired = _step(
-            self._network, self.resolution, state._changed(remainder=None), currents
+            self._network,
+            self.resolution,
+            self._indexed(),
+            state._changed(remainder=None),
+            currents,
         )
         return after._changed(remainder=state.remainder, origins=state.origins), fired
 
@@ -74,8 +82,18 @@ class Runner:
         residues = state.residues | after.pop("residues")
         return state._changed(**after, residues=residues), records
 
+    def _indexed(self) -> Indexes:
+        indexes = self._indexes or indexes_of(self._network, self.resolution)
+        self._indexes = indexes if self._may_keep(jax.tree.leaves(indexes)) else None
+        return indexes
+
+    def _may_keep(self, leaves: list[Any]) -> bool:
+        """What was made under a transformation must not outlive it."""
+        own = set(map(id, jax.tree.leaves(self._network)))
+        return not any(is_traced(x) and id(x) not in own for x in leaves)
+
     def _checked(self, step: jax.Array) -> tuple[tuple[list[Any], Any], jax.Array]:
-        """Checks and supplies what the engine, unlike the primitives of `step`, takes on trust."""
+        """Checks what the engine, unlike the primitives of `step`, takes on trust."""
         network, are_sound, are_matched = self._network, list[Any](), list[Any]()
         for projection in network.projections:
             W, (name, _, given) = projection.W, delays_of(projection)
@@ -85,20 +103,22 @@ class Runner:
         checked = require(reduce(and_, are_sound, True), UNSOUND, step)
         message = structure_message("a projection's delay")
         checked = require(reduce(and_, are_matched, True), message, checked)
-        viewed = (
-            p._changed(W=p.W._with_view()) if p.plasticity else p for p in network.projections
-        )
-        flat = jax.tree.flatten(network._changed(projections=tuple(viewed)))
-        # What was made under a transformation must not outlive it.
-        own = set(map(id, jax.tree.leaves(network)))
-        if checked is step and not any(is_traced(x) and id(x) not in own for x in flat[0]):
+        for source in network.populations:
+            if isinstance(source, PoissonSource) and is_traced(source.rate):
+                most = highest_rate(network)
+                message = f"the rate of {source.name} must be from 0 to {most:g} Hz"
+                checked = require(is_within(source.rate, 0, most).all(), message, checked)
+        flat = jax.tree.flatten((network, self._indexed()))
+        if checked is step and self._may_keep(flat[0]):
             self._flat = flat
         return flat, checked
 
 
 @partial(jax.jit, static_argnums=1, inline=True)
-def _step(network: Circuit, resolution: Resolution, state: State, currents: Any) -> Any:
-    return stepping.step(lower(network, resolution), state, currents)
+def _step(
+    network: Circuit, resolution: Resolution, indexes: Indexes, state: State, currents: Any
+) -> Any:
+    return stepping.step(lower(network, resolution, indexes), state, currents)
 
 
 def _with_floats_joined(leaves: list[Any]) -> tuple[list[Any], jax.Array]:
@@ -112,12 +132,12 @@ def _with_floats_joined(leaves: list[Any]) -> tuple[list[Any], jax.Array]:
 def _run(leaves: list[Any], numbers: Any, state: State, steps: Any, static: Any) -> Any:
     (tree, resolution, *options), places = static, count()
     leaves = [numbers[next(places)] if x is None else x for x in leaves]
-    plan = lower(tree.unflatten(leaves), resolution)
+    network, indexes = tree.unflatten(leaves)
+    plan = lower(network, resolution, indexes)
     after, records = gradient.run(plan, state, steps, *options)
     # Each array that a call returns costs it some microseconds.
-    changed = {
-        name: vars(after)[name] for name in ("step", "laps", "variables", "weights", "pending")
-    }
+    names = "step", "laps", "variables", "weights", "pending", "edges", "lazy", "history"
+    changed = {name: vars(after)[name] for name in names}
     if any(x.size for x in jax.tree.leaves(after.remainder)):
         changed["remainder"] = after.remainder
     return changed | {"residues": {name: after.residues[name] for name in resolution.fine}}, records
@@ -150,6 +170,7 @@ def runner_of(network: Circuit, state: State | None = None) -> Runner:
 
 def _slots_in(state: State, ring: Ring, built_with: int, may_grow: bool) -> int:
     """For traced delays, which may have been replaced. Those beyond the ring give NaN."""
-    slots = np.shape(state.pending.get(ring[0], {}).get(ring[1], ()))[0]
+    arrays, name = (state.pending, ring[1]) if len(ring) == 2 else (state.history, SPIKE)
+    slots = np.shape(arrays.get(ring[0], {}).get(name, ()))[0]
     is_valid = slots > 1 and slots.bit_count() == 1 and not (may_grow and slots < built_with)
     return slots if is_valid else built_with

@@ -1,6 +1,6 @@
 """A plan's step in public primitives, and a whole run as a loop of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,25 +10,40 @@ from jax import lax
 
 from jax_ops._bits.pack import pack_bits
 from jax_ops._program.random import poisson, random_words
+from jax_ops._rules import vary_together
 from jax_ops._sim.dynamics import Dynamics, Feed
+from jax_ops._sim.edges import decayed, loaded, stored
 from jax_ops._sim.layers import joined
-from jax_ops._sim.lower import Cells, Events, Plan
+from jax_ops._sim.lower import Cells, Events, Plan, RuleLink
 from jax_ops._sim.model import wide
 from jax_ops._sim.model.inputs import Timed
 from jax_ops._sim.model.node import finite_or_nan
 from jax_ops._sim.model.population import Group
-from jax_ops._sim.model.probes import MAX_STEPS, Counts, Probe, Trace, layout_of, stride_of
+from jax_ops._sim.model.probes import (
+    MAX_STEPS,
+    Counts,
+    Probe,
+    Spikes,
+    Trace,
+    Weights,
+    counted,
+    layout_of,
+    stride_of,
+)
+from jax_ops._sim.model.scheme import ENDS, SPIKE
+from jax_ops._sim.model.sources import INLET
 from jax_ops._sim.model.state import State
+from jax_ops._sim.visits import Scene, visit
+from jax_ops._sim.wiring import Schedule
 from jax_ops._surrogate import with_slope
 from jax_ops._synapse.delay import deliver
 from jax_ops._synapse.ring import take_arrivals
-from jax_ops._synapse.update import update_on_post, update_on_pre
 
 Fired = dict[str, jax.Array]
 
 
 def _of(group: Group, values: jax.Array) -> jax.Array:
-    return values[..., group.start : group.stop]
+    return values[..., group._index]
 
 
 def _sample(timed: Timed, clock: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -50,23 +65,87 @@ def _words(cells: Cells, stream: int, state: State) -> jax.Array:
 def _signal(cells: Cells, signal: Events | list[Timed] | None, state: State) -> Any:
     dtype = cells.dynamics.dtype
     if isinstance(signal, Events):
-        return poisson(_words(cells, signal.stream, state), signal.mean)
+        factor = 1 if signal.rates is None else _sample(signal.rates, state._clock, dtype)
+        return poisson(_words(cells, signal.stream, state), signal.mean * factor)
     if signal is None:
         return None
     rows = [_sample(given, state._clock, dtype) for given in signal]
     return jnp.broadcast_to(joined(signal, rows, cells.size, dtype), cells.size)
 
 
+def _scheduled(schedule: Schedule, state: State, arrived: jax.Array) -> jax.Array:
+    """With the spikes of this step, which are added a few at a time."""
+    if not (count := len(schedule.steps)):
+        return arrived
+    now = jnp.where((state.laps == 0) & (state.step >= 0), state.step, MAX_STEPS)
+    first, end = (jnp.searchsorted(schedule.steps, now, side) for side in ("left", "right"))
+
+    def add_next(carry: Any) -> Any:
+        places = carry[0] + jnp.arange(min(count, 256), dtype=first.dtype)
+        ids = schedule.ids.at[places].get(mode="clip")
+        return carry[0] + len(places), carry[1].at[ids].add((places < end).astype(np.int32))
+
+    start = vary_together([first, jnp.zeros(len(arrived), np.int32), end, schedule.ids])[:2]
+    counts = lax.while_loop(lambda carry: carry[0] < end, add_next, tuple(start))[1]
+    return arrived + counts.astype(arrived.dtype)
+
+
+def _visited(hooks: Sequence[str], link: RuleLink, scene: Scene, state: State) -> State:
+    edges, name = loaded(state, link.name, link.scheme), link.target.population
+    for hook in hooks:
+        synapse = dict(link.synapses).get(hook)
+        ring = None if synapse is None else _of(link.target, state.pending[name][synapse])
+        edges, ring = visit(hook, link, scene, edges, ring)
+        state = state if synapse is None else _with_ring(state, link.target, synapse, ring)
+    return stored(state, link.name, link.scheme, edges)
+
+
+def _with_ring(state: State, target: Group, synapse: str, part: Any) -> State:
+    rings = state.pending[target.population]
+    rings = rings | {synapse: rings[synapse].at[:, target._index].set(part)}
+    return state._changed(pending=state.pending | {target.population: rings})
+
+
+def _scene(link: RuleLink, state: State, step: Any, pre: Any, post: Any) -> Scene:
+    """With the link's history, if it has one."""
+    if (history := state.history.get(link.name)) is None:
+        return Scene(step, {channel: x[None] for channel, x in pre.items()}, post)
+    slot = step % len(history[SPIKE])
+    return Scene(step, history | {k: history[k].at[slot].set(x) for k, x in pre.items()}, post)
+
+
+def refreshed(plan: Plan, link: RuleLink, state: State) -> Scene:
+    """What `on_step` sees. It takes the variables from the state, where they may have been set."""
+    shown: list[dict[str, Any]] = []
+    for cells, k in (plan.end(link, side) for side in ENDS):
+        channels = cells.dynamics.ends[k].at_rest(state.variables[cells.name], cells.size)
+        is_kept = link.name in state.history and not shown
+        shown.append({k: x for k, x in channels.items() if k.startswith("late") or not is_kept})
+    return _scene(link, state, state.step - 1, *shown)
+
+
 def step(
     plan: Plan, state: State, currents: dict[str, Any], forced: Fired | None = None
 ) -> tuple[State, Fired]:
     """Any `forced` spikes set off in place of its own, whose derivatives they have."""
-    variables, residues, fired, changes = {}, {}, {}, {}
+    for link in plan.rules:
+        scene = refreshed(plan, link, state)
+        if link.name in state.history:
+            state = state._changed(history=state.history | {link.name: scene.pre})
+        if "on_step" in dict(link.scheme.visits):
+            state = _visited(["on_step"], link, scene, state)
+        elif link.scheme.is_lazy:
+            edges = decayed(link.rule, link.scheme, loaded(state, link.name, link.scheme))
+            state = stored(state, link.name, link.scheme, edges)
+
+    variables, residues, fired, shown = {}, {}, {}, {}
     pending = {name: dict(rings) for name, rings in state.pending.items()}
     for cells in plan.populations:
         name, dynamics, arrivals = cells.name, cells.dynamics, {}
         for synapse, ring in state.pending[name].items():
             arrivals[synapse], pending[name][synapse] = take_arrivals(ring, state.step)
+        if cells.schedule:
+            arrivals[INLET] = _scheduled(cells.schedule, state, arrivals[INLET])
         signals = [_signal(cells, signal, state) for signal in cells.signals]
         if name in currents:
             extra = Feed(finite_or_nan(jnp.asarray(currents[name], plan.dtype)), None)
@@ -75,7 +154,7 @@ def step(
         kept = {k: state.residues[name][k] for k in dynamics.keeps_residues(before)}
         axes = jax.tree.map(lambda leaf: 0 if leaf.ndim else None, dynamics)
         advance = jax.vmap(Dynamics.advance, (axes, 0, 0, 0, 0, 0), axis_size=cells.size)
-        variables[name], kept, fired[name], changes[name] = advance(
+        variables[name], kept, fired[name], shown[name] = advance(
             dynamics,
             before,
             kept,
@@ -86,27 +165,32 @@ def step(
         residues[name] = state.residues[name] | kept
         if forced:
             fired[name] = with_slope(forced[name], fired[name], 1.0)
+    state = state._changed(variables=variables, residues=residues, pending=pending)
 
-    weights = {}
-    for link in plan.links:
-        source, target, rings = link.source, link.target, pending[link.target.population]
-        data = state.weights[link.name] if link.rule else link.W.data.astype(plan.dtype)
-        W, spikes = link.W.with_data(data), _of(source, fired[source.population])
-        ring = _of(target, rings[link.synapse])
-        ring = deliver(ring, state.step, spikes, W, link.delays, link.of_delays, link.timing)
-        rings[link.synapse] = rings[link.synapse].at[:, target.start : target.stop].set(ring)
-        if link.rule:
-            (pre, post), (low, high) = link.traces, link.rule._bounds(plan.dtype)
-            W = update_on_pre(W, spikes, _of(target, changes[target.population][post]), (low, high))
-            on_post = _of(source, changes[source.population][pre])
-            W = update_on_post(W, _of(target, fired[target.population]), on_post, (low, high))
-            weights[link.name] = W.data
-    changed = {"variables": variables, "residues": residues, "weights": weights, "pending": pending}
-    return state._later(1)._changed(**changed), fired
+    for fixed in plan.links:
+        source, target = fixed.source, fixed.target
+        W, spikes = (
+            fixed.W.with_data(fixed.W.data.astype(plan.dtype)),
+            _of(source, fired[source.population]),
+        )
+        ring = _of(target, state.pending[target.population][fixed.synapse])
+        ring = deliver(ring, state.step, spikes, W, fixed.delays, fixed.of_delays, fixed.timing)
+        state = _with_ring(state, target, fixed.synapse, ring)
+    for link in plan.rules:
+        ends = (plan.end(link, side) for side in ENDS)
+        pre, post = (shown[cells.name][k] | {SPIKE: fired[cells.name]} for cells, k in ends)
+        scene = _scene(link, state, state.step, pre, post)
+        if link.name in state.history:
+            state = state._changed(history=state.history | {link.name: scene.pre})
+        state = _visited(["on_pre", "on_post"], link, scene, state)
+    return state._later(1), fired
 
 
 def values_of(probe: Probe, state: State, fired: Fired) -> jax.Array:
     """What it sees at the end of a step."""
+    if isinstance(probe, Weights):
+        name = probe.projection
+        return state.weights[name] if probe.variable == "w" else state.edges[name][probe.variable]
     name = probe.group.population
     own = state.variables[name][probe.variable] if isinstance(probe, Trace) else fired[name]
     return _of(probe.group, own)
@@ -132,14 +216,23 @@ def run_in_steps(
 
     def noted(probe: Probe, array: jax.Array, t: Any, state: State, fired: Fired) -> jax.Array:
         values = values_of(probe, state, fired)
-        if isinstance(probe, Counts) or not len(array):
-            return array + values.astype(np.int32) if isinstance(probe, Counts) else array
-        row = values if isinstance(probe, Trace) else pack_bits(values)
-        return array.at[places[probe](t)].set(row, mode="drop")
+        if isinstance(probe, Counts):
+            return counted(array, values) if probe.dtype is None else array + values
+        if not len(array):
+            return array
+        row = (
+            pack_bits(values != 0) if isinstance(probe, Spikes) and probe.dtype is None else values
+        )
+        return array.at[places[probe](t)].set(row.astype(array.dtype), mode="drop")
 
     def advance(t: Any, carry: tuple[State, list[jax.Array]]) -> tuple[State, list[jax.Array]]:
         state, fired = step(plan, carry[0], {})
         return state, [noted(*pair, t, state, fired) for pair in zip(probes, carry[1], strict=True)]
 
-    empty = [jnp.zeros_like(layout_of(probe, capacity, state)) for probe in probes]
-    return lax.fori_loop(np.int32(0), steps, advance, (state, empty))
+    layouts = [layout_of(probe, capacity, state) for probe in probes]
+    empty = [
+        jnp.zeros(x.shape, plan.dtype if isinstance(p, Counts) and p.dtype is not None else x.dtype)
+        for p, x in zip(probes, layouts, strict=True)
+    ]
+    state, arrays = lax.fori_loop(np.int32(0), steps, advance, (state, empty))
+    return state, [x.astype(like.dtype) for x, like in zip(arrays, layouts, strict=True)]

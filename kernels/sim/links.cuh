@@ -1,4 +1,4 @@
-// Delivery and plasticity, for the entries of one row.
+// Delivery through fixed weights, for the entries of one row.
 #pragma once
 #include "sim/tables.cuh"
 
@@ -16,7 +16,7 @@ class Outlet {
 
  public:
   __device__ Outlet(const Trial<Real>& trial, const Link& link)
-      : first(trial.sum(link.sums_at)),
+      : first(trial.sum(link.at)),
         delays(link.delays.of<u8>(trial.index)),
         scale(trial.scales[link.ring]),
         now(trial.now),
@@ -55,8 +55,11 @@ class Outlet {
 
 // This lane takes every `lanes`-th entry from `first`.
 template <class Real>
-__device__ inline void deliver(const Trial<Real>& trial, const Link& link,
-                               const Outlet<Real>& outlet, u32 first, u32 end, u32 lanes) {
+__device__ inline void deliver(const Trial<Real>& trial, const Link& link, u32 row, u32 first,
+                               u32 end, u32 lanes) {
+  const Outlet<Real> outlet(trial, link);
+  const Real size =
+      kHasSizes && link.sizes != kNone ? *trial.shown(link.sizes, link.first + row) : 1;
   const u32* indices = link.indices.of<u32>(trial.index);
   const Real* weights = link.weights.of<Real>(trial.index);
   const u32 weight_step = link.weight_step;
@@ -68,7 +71,7 @@ __device__ inline void deliver(const Trial<Real>& trial, const Link& link,
     for (u32 k = 0; k < kDepth; ++k) {
       const u32 entry = min(first + k * lanes, end - 1);
       target[k] = __ldcs(indices + entry);
-      weight[k] = __ldg(weights + entry * weight_step);
+      weight[k] = size * __ldg(weights + entry * weight_step);
       delay[k] = outlet.delay(entry);
     }
     u32 rare = 0;
@@ -81,7 +84,7 @@ __device__ inline void deliver(const Trial<Real>& trial, const Link& link,
     for (; __builtin_expect(rare, 0); rare &= rare - 1) {
       const u32 entry = first + (__ffs(rare) - 1) * lanes;
       outlet.send_rare(__ldg(indices + entry), outlet.delay(entry),
-                       __ldg(weights + entry * weight_step));
+                       size * __ldg(weights + entry * weight_step));
     }
   }
 }
@@ -99,30 +102,5 @@ __device__ inline void prefetch(const Trial<Real>& trial, const Link& link, u32 
     const void* lines[] = {indices + entry, weights + entry * link.weight_step,
                            delays + (entry * link.delay_step << link.has_wide_delays)};
     for (const void* line : lines) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-  }
-}
-
-// Where both ends fired, the source's row makes both changes, so that no weight has two writers.
-template <class Real>
-__device__ inline void learn(const Trial<Real>& trial, const Link& link, const Outlet<Real>& outlet,
-                             Task task, u32 lane) {
-  const Real low = __ldg(link.bounds[0].of<Real>(trial.index));
-  const Real high = __ldg(link.bounds[1].of<Real>(trial.index));
-  const Real* activity = trial.activity();
-  const bool is_pre = link.kind == LinkKind::kOnPre;
-  for (u32 entry = task.first + lane; entry < task.end; entry += kWarp) {
-    const u32 other = __ldg(link.indices.of<u32>(trial.index) + entry);
-    const u32 position = is_pre ? entry : __ldg(link.positions.of<u32>(trial.index) + entry);
-    if (other >= link.others || position >= link.entries) continue;
-    Real* stored = link.weights.of<Real>(trial.index) + position;
-    const Real change = activity[link.other_changes_at + other];
-    const bool both_fired = activity[link.other_spikes_at + other] != 0;
-    if (both_fired && !is_pre) continue;
-    const Real weight = *stored;
-    if (is_pre && !outlet.try_to_send(true, other, outlet.delay(entry), weight))
-      outlet.send_rare(other, outlet.delay(entry), weight);
-    const Real changed = clipped(weight + change, low, high);
-    *stored = both_fired ? clipped(changed + activity[link.own_changes_at + task.row], low, high)
-                         : changed;
   }
 }

@@ -28,15 +28,13 @@ struct Neurons {
     return Reals::at(trial.p.rows.template of<Real>(trial.index) + place(population.rows_at, k));
   }
 
-  __device__ void publish(u32 k, Reals values) const {
-    Reals::at(trial.activity() + place(population.activity_at, k)) = values;
+  __device__ void show(u32 k, Reals values) const {
+    Reals::at(trial.shown(population.first_channel + k, first)) = values;
   }
 
   // The first words of a ring's current sums.
   __device__ Sums& sums(u32 k) const {
-    const Ring& ring = trial.ring(population.first_ring + k);
-    const u32 slot = trial.now & ring.mask;
-    return Sums::at(trial.sum(ring.at + (slot * ring.padded + first)).words);
+    return Sums::at(trial.sum(trial.ring(population.first_ring + k).place(trial.now, first)).words);
   }
 
   __device__ static bool has_bins(Sums sums) {
@@ -70,11 +68,11 @@ struct Neurons {
     EACH_ELEMENT {
       u32 own = population.first_timed + k;
       for (u32 span = count; span > 1; span -= span / 2)
-        if (trial.timed(own + span / 2).first <= first + i) own += span / 2;
+        if (trial.timed(own + span / 2).targets.first <= first + i) own += span / 2;
       const Timed& timed = trial.timed(own);
       const u64 since = trial.clock() - trial.integer(kStartsAt + own), row = since / timed.hold;
-      const u32 column = first + i - timed.first;
-      const bool is_given = i64(since) >= 0 && row < timed.length && column < timed.count;
+      const u32 column = trial.column(timed.targets, first + i);
+      const bool is_given = i64(since) >= 0 && row < timed.length && column < timed.targets.size;
       const Real* values = timed.values.of<Real>(trial.index) + row * timed.width;
       result[i] = read_if(is_given, values + min(column, timed.width - 1));
     }
@@ -93,13 +91,15 @@ struct Neurons {
       const u64 row = passed / probe.every - 1;
       if (passed % probe.every || row >= probe.rows) return;
       const Reals values = variable(probe.variable);
-      EACH_ELEMENT if (const u32 column = first + i - probe.first; column < probe.count)
+      EACH_ELEMENT {
+        if (const u32 column = trial.column(probe.neurons, first + i); column < probe.neurons.size)
           probe.record.of<Real>(trial.index)[row * probe.width + column] = values[i];
+      }
       return;
     }
     for (; fired; fired &= fired - 1) {
-      const u32 column = first + __ffs(fired) - 1 - probe.first;
-      if (column >= probe.count) continue;
+      const u32 column = trial.column(probe.neurons, first + __ffs(fired) - 1);
+      if (column >= probe.neurons.size) continue;
       u32* words = probe.record.of<u32>(trial.index);
       if (probe.kind == ProbeKind::kCounts) {
         atomicAdd(words + column, 1);

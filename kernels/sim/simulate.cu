@@ -1,12 +1,14 @@
 // All the steps of a network in one launch.
 //
 // A warp advances a strip of neurons. Its block then delivers the short rows of those that fired,
-// and queues the others. After a barrier, the team shares out any tasks, and has another.
-#include "sim/links.cuh"
-#include "sim/neurons.cuh"
-#include "sim/team.cuh"
-// This defines `advance`, in the terms of the headers above.
+// and queues the others. After a barrier, the team shares out any tasks and the edges of rules, and
+// has another. Rules that visit every edge do so before the neurons, with a barrier of their own.
+
+// First, since it says which features the headers compile.
 #include "generated.cuh"
+#include "sim/links.cuh"
+#include "sim/shared_work.cuh"
+#include "sim/team.cuh"
 
 // The spikes of a block's current strips. It has room for all of their neurons.
 struct Fired {
@@ -110,16 +112,19 @@ struct Block {
       const Link& link = trial.link(population.first_link + k);
       const u32 row = origin.y + neuron % kStrip - link.first;
       if (row >= link.count) continue;
+      if (kHasRules && link.kind == LinkKind::kListed) {
+        if (lane == 0) trial.list(link.at, link.mask, link.count).add(trial.now, row);
+        continue;
+      }
       // Traced offsets are unchecked, so they are clamped.
       const i32* offsets = link.indptr.of<i32>(trial.index) + row;
       const u32 first = max(__ldg(offsets), 0);
       const u32 end = min(u32(max(__ldg(offsets + 1), 0)), link.entries);
-      const Outlet<Real> outlet(trial, link);
-      if (end <= first + (link.kind == LinkKind::kFixed ? kLongestLocalRow : 0)) {
-        deliver(trial, link, outlet, first + lane, end, lanes);
+      if (end <= first + kLongestLocalRow) {
+        deliver(trial, link, row, first + lane, end, lanes);
         continue;
       }
-      if (link.kind == LinkKind::kFixed) prefetch(trial, link, first, end, lane, lanes);
+      prefetch(trial, link, first, end, lane, lanes);
       const u32 tasks = pieces(end - first, kTask);
       const u32 group = kAllLanes >> (kWarp - lanes) << (threadIdx.x % kWarp - lane);
       const u32 start = __shfl_sync(group, lane == 0 ? team.reserve(tasks) : 0, 0, lanes);
@@ -136,12 +141,7 @@ struct Block {
     for (u32 k = strip_number(threadIdx.x / kWarp); k < min(tasks, p.queue_capacity); k += warps) {
       const Task task = trial.queue()[k];
       const Link& link = trial.link(task.link);
-      const Outlet<Real> outlet(trial, link);
-      if (link.kind == LinkKind::kFixed) {
-        deliver(trial, link, outlet, task.first + lane, task.end, kWarp);
-      } else {
-        learn(trial, link, outlet, task, lane);
-      }
+      deliver(trial, link, task.row, task.first + lane, task.end, kWarp);
     }
   }
 
@@ -151,9 +151,20 @@ struct Block {
     const i32 steps = trial.integer(kStepsAt);
     u32 parity = 0;
     if (threadIdx.x == 0) fired.counts[0] = 0;
+    const SharedWork<Real> work(trial, team.rank);
     load();
+    if constexpr (kHasRules) work.for_each_rule(0, 0, [](Visitor<Real> own) { own.clear_lists(); });
     team.sync();
+    if constexpr (kHasRules || kHasSchedules) {
+      work.for_each_rule(trial.now - 1, 0, [](Visitor<Real> own) { own.list_history(); });
+      if (steps > 0) work.schedule(trial.clock());
+      team.sync();
+    }
     for (i32 step = 0; step < steps; ++step, ++trial.now) {
+      if constexpr (kHasSteps) {
+        work.for_each_rule(trial.now - 1, step, [](Visitor<Real> own) { own.on_step(); });
+        team.sync();
+      }
       for (u32 base = 0; strip_number(base) < p.strips; base += warps, parity ^= 1) {
         if (base) __syncthreads();
         const u32 number = strip_number(base + warp);
@@ -166,10 +177,15 @@ struct Block {
           mine.record(trial.probe(mine.population.first_probe + k), bits, step);
         spread(fired.counts[parity]);
       }
-      if (const u32 tasks = team.sync()) {
+      if (kHasSchedules && step + 1 < steps) work.schedule(trial.clock() + 1);
+      if (const u32 tasks = team.sync(); tasks || kHasRules) {
+        if constexpr (kHasRules)
+          work.for_each_rule(trial.now, step + 1, [](Visitor<Real> own) { own.on_spikes(); });
         drain(tasks);
         team.sync();
       }
+      if constexpr (kHasRules)
+        if (work.sample(step + 1) && kHasSteps) team.sync();
     }
     store();
   }

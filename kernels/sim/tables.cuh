@@ -18,52 +18,110 @@ struct alignas(8) Array {
 };
 
 struct alignas(16) Population {
-  u64 variables_at, rows_at, activity_at;
-  u32 size, padded, first_strip, routine, stream, variables;
-  u32 first_scalar, first_ring, first_timed, first_link, links, first_probe, probes, unused;
+  u64 variables_at, rows_at;
+  u32 size, padded, first_strip, routine, stream, variables, first_scalar, first_ring;
+  u32 first_timed, first_link, links, first_probe, probes, first_channel, unused[2];
 };
 
+// Or a channel.
 struct alignas(16) Ring {
   u64 at;
   u32 mask, padded;
+
+  __device__ u64 place(u32 step, u32 neuron) const {
+    return at + ((step & mask) * padded + neuron);
+  }
+};
+
+// Some of `count` neurons from `first`, which have `size` columns of an array.
+struct Selection {
+  u32 first, count, size, columns;
 };
 
 struct Timed {
   Array values;
   u64 length;
-  u32 first, count, width, hold;
+  Selection targets;
+  u32 width, hold;
 };
 
-enum class LinkKind : u32 { kFixed, kOnPre, kOnPost };
+enum class LinkKind : u32 { kFixed, kListed };
 
-// What a spike sets off in one projection. Its rows belong to the end that fired.
+// What a spike sets off in one projection: it is delivered, or listed for a rule.
 struct alignas(16) Link {
-  Array indptr, indices, weights, delays, positions, bounds[2];
-  u64 sums_at, own_changes_at, other_changes_at, other_spikes_at;
+  Array indptr, indices, weights, delays;
+  u64 at;  // its first sum, or its list
   LinkKind kind;
   u32 first, count, others, entries, ring, mask, padded;
   u32 weight_step, delay_step;  // 0 where all entries share one
-  u32 has_wide_delays, longest_delay;
+  u32 has_wide_delays, longest_delay, sizes, unused;
 };
 
 enum class ProbeKind : u32 { kCounts, kSpikes, kTrace };
 
-struct alignas(16) Probe {
+struct Probe {
   Array record;
   u64 rows;
+  Selection neurons;
   ProbeKind kind;
-  u32 first, count, variable, every, width;
+  u32 variable, every, width;
+};
+
+struct View {
+  Array indptr, others, delays, positions;
+  u32 delay_step, has_wide_delays, has_positions, lanes_log2;
+};
+
+struct Hook {
+  u32 routine, ring, first_operand, first_scalar, first_row;
+};
+
+// Pairs are for its sources and its targets.
+struct Rule {
+  View views[2];
+  Array rows, spikes[2];
+  u64 lists_at[2];
+  Hook hooks[3];
+  u32 firsts[2], counts[2], padded[2], masks[2];
+  u32 entries, oldest, longest_delay, delay_groups, waits;
+};
+
+// A probe of edges.
+struct Sample {
+  Array record, values;
+  u64 rows;
+  u32 entries, every;
+};
+
+struct Schedule {
+  Array steps, ids;
+  u32 count, ring, size, unused;
 };
 
 struct Run {
-  Array integers, scalars, rows, scales, variables, pending, sums;
+  Array integers, scalars, rows, scales, columns, variables, pending, sums, shown;
   const u64* tables;
   u64* barriers;
-  char* scratch;  // each team's activity and queue
+  char* scratch;  // each team's lists and queue
   u64 team_bytes, queue_at, plane;
-  u32 queue_capacity, table_words, table_starts[4];
-  u32 populations, rings, scalar_count, strips, fan_log2, trials, team_size, lanes_log2;
+  u32 queue_capacity, table_words, table_starts[8];
+  u32 populations, rings, rules, samples, schedules;
+  u32 scalar_count, strips, fan_log2, trials, team_size, lanes_log2;
   u32 cached_variables;  // for each strip
+};
+
+// For each of the last steps, the rows of a group that fired, in any order.
+struct SpikeList {
+  u32* words;
+  u32 mask, capacity;
+
+  __device__ u32& count(u32 step) const { return words[step & mask]; }
+
+  __device__ u32& row(u32 step, u32 k) const {
+    return words[mask + 1 + u64(step & mask) * capacity + k];
+  }
+
+  __device__ void add(u32 step, u32 fired) const { row(step, atomicAdd(&count(step), 1)) = fired; }
 };
 
 // Some entries of one row, for any warp of the team to take.
@@ -94,12 +152,37 @@ struct Trial {
   __device__ const Timed& timed(u32 k) const { return entry<Timed>(1, k); }
   __device__ const Link& link(u32 k) const { return entry<Link>(2, k); }
   __device__ const Probe& probe(u32 k) const { return entry<Probe>(3, k); }
+  __device__ const Rule& rule(u32 k) const { return entry<Rule>(4, k); }
+  __device__ const Array& operand(u32 k) const { return entry<Array>(5, k); }
+  __device__ const Sample& sample(u32 k) const { return entry<Sample>(6, k); }
+  __device__ const Schedule& schedule(u32 k) const { return entry<Schedule>(7, k); }
 
   __device__ u64 integer(u32 k) const { return __ldg(p.integers.of<u64>(index) + k); }
   __device__ u64 clock() const { return integer(kClockAt) + (now - u32(integer(kClockAt))); }
   __device__ Sum<Real> sum(u64 place) const { return {p.sums.of<i64>(index) + place, p.plane}; }
-  __device__ Real* activity() const { return reinterpret_cast<Real*>(scratch); }
   __device__ Task* queue() const { return reinterpret_cast<Task*>(scratch + p.queue_at); }
+
+  __device__ SpikeList list(u64 at, u32 mask, u32 capacity) const {
+    return {reinterpret_cast<u32*>(scratch) + at, mask, capacity};
+  }
+
+  __device__ Real* shown(u32 channel, u32 neuron) const {
+    return p.shown.of<Real>(index) + ring(channel).place(now, neuron);
+  }
+
+  // To what arrives in a step.
+  __device__ void add(u32 k, u32 step, u32 neuron, Real term) const {
+    const Sum<Real> own = sum(ring(k).place(step, neuron));
+    if (!own.try_to_add(true, term, scales[k])) own.add_to_bins(term);
+  }
+
+  // Of a neuron, and `size` or more if it has none.
+  __device__ u32 column(const Selection& selection, u32 neuron) const {
+    const u32 place = neuron - selection.first;
+    if (!kHasSelections || selection.columns == kNone) return place;
+    const u32* columns = p.columns.of<u32>(index) + selection.columns;
+    return place < selection.count ? __ldg(columns + place) : kNone;
+  }
 
   __device__ u32 population_of(u32 strip) const {
     u32 low = 0, high = p.populations;

@@ -131,6 +131,10 @@ constants! {
         TASK: u32 = 128;
         /// Longer ones are queued.
         LONGEST_LOCAL_ROW: u32 = 256;
+        /// That share a target's sum over its edges.
+        MOST_SUMMING_LANES: u32 = 32;
+        /// In place of the number of something that is not there.
+        NONE: u32 = 0xffffffff;
         /// Of a team's two counters, each of which has a cache line.
         BARRIER_BYTES: u32 = 256;
         /// That one launch copies to the GPU.

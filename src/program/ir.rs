@@ -72,6 +72,10 @@ impl Program {
         self.instructions.iter().any(|(_, instruction)| *instruction == Instruction::Read(source))
     }
 
+    pub fn draws(&self) -> bool {
+        self.instructions.iter().any(|x| matches!(x.1, Instruction::Read(Source::Random(_))))
+    }
+
     /// With other outputs, and only the instructions that are still needed.
     pub fn with_outputs(&self, outputs: &[Value]) -> Self {
         let mut own = Self { outputs: outputs.to_vec(), ..self.clone() };

@@ -75,6 +75,13 @@ def test_int8_arrays_and_recordings():
         assert_equal(frames, WEIGHTS[:60].reshape(12, 5))
 
 
+def timed_as_then():
+    network = objects.network()
+    plastic, *others = network.projections
+    plastic = plastic.replace(plasticity=plastic.plasticity.replace(timing="emission"))
+    return network.replace(projections=[plastic, *others])
+
+
 def assert_goes_on(network, state):
     _, _, probes, (end, (*counts, spikes, v)) = unpickled()["network"]
     state, (*got_counts, got_spikes, got_v) = network.run(state, objects.STEPS, probes)
@@ -88,14 +95,25 @@ def assert_goes_on(network, state):
 def test_a_plastic_delayed_network_goes_on():
     network, state, _, (end, _) = unpickled()["network"]
     assert_goes_on(network, state)
-    assert_goes_on(objects.network(), pickle.loads(pickle.dumps(state)))
+    assert_goes_on(timed_as_then(), pickle.loads(pickle.dumps(state)))
     stepped, _ = jax.lax.scan(lambda state, _: network.step(state), state, length=objects.STEPS)
     assert_close(stepped.weights, end.weights, 1e-4)
 
 
+def test_its_state_goes_on_with_spikes_that_pair_at_arrival():
+    network, (then, state, _, _) = objects.network(), unpickled()["network"]
+    # Frozen, both timings deliver the same, which shows that no spike on its way is lost.
+    probe = sim.Trace(network.populations[0])
+    got, expected = (x.frozen().run(state, 60, probe)[1] for x in (network, then))
+    assert_close(got, expected, 1e-5)
+    whole, half = network.run(state, 60)[0], pickle.loads(pickle.dumps(network.run(state, 30)[0]))
+    assert_identical(network.run(half, 30)[0], whole)
+    assert np.any(whole.weights["lif_to_lif"] != state.weights["lif_to_lif"])
+
+
 @pytest.mark.parametrize("load", [from_equinox, from_orbax])
 def test_the_leaves_of_a_state_go_on(load):
-    network = objects.network()
+    network = timed_as_then()
     fresh = network.init(jax.random.key(0))
     like = OrderedDict(
         step=fresh.step,

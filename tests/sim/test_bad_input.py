@@ -46,7 +46,6 @@ test_errors = raises_each(
             "size must be": lambda: CELLS.replace(size=2**29 + 1),
             "method must be one of": lambda: CELLS.replace(method="rk4"),
             "has the name of a variable": lambda: CELLS.replace(synapses={"v": sim.Delta()}),
-            "one or more neighbours": lambda: CELLS[::2],
             "among 2 neurons": lambda: CELLS[:2][2:],
             "W must have shape (2, 3)": lambda: sim.Projection(CELLS[1:], CELLS, W),
             "W.data is inf": lambda: sim.Projection(CELLS, CELLS, W.with_data(np.inf)),
@@ -109,7 +108,7 @@ test_errors = raises_each(
             "jax_enable_x64": lambda: sim.Network([CELLS], dtype=np.float64),
             "needs a key": lambda: sim.Network([CELLS], inputs=[sim.Poisson(CELLS, 1)]).init(),
             "state must be a State": lambda: NETWORK.run(run(), 1),
-            "a Spikes, Counts or Trace": lambda: run(1, CELLS),
+            "a Spikes, Counts, Trace or Weights": lambda: run(1, CELLS),
             "steps must be concrete": lambda: jax.jit(lambda n: run(n, sim.Spikes(CELLS)))(1),
             "under jit or vmap, use run": lambda: jax.jit(lambda s: NETWORK.simulate(s, 1))(
                 NETWORK.init()

@@ -18,6 +18,7 @@ from jax_ops import sim
 from jax_ops._sim.lower import lower
 from jax_ops._sim.runner import runner_of
 from jax_ops._sim.stepping import run_in_steps
+from jax_ops._sim.wiring import indexes_of
 from tests.sim.networks import (
     Summer,
     all_spikes,
@@ -165,12 +166,12 @@ def test_many_populations_and_projections_between_slices(rng):
 @pytest.mark.parametrize(("size", "length"), [(60, 10), (5000, 130)])
 def test_stdp_sums_over_all_pairs_of_spikes(rng, x64, size, length):
     raster = rng.random((40, size)) < 0.1
-    cells, sink = sim.Population("cells", size, sim.Relay(), {"off": sim.Delta()}), -1e6
+    steps, ids = np.nonzero(raster)
+    cells = sim.SpikeSource("cells", size, 0.1 * steps, ids)
     W = whole_matrix(rng, np.full(size, length), size)
     rule = sim.STDP(potentiation=0.3, depression=0.2, low=-1e3, high=1e3, tau_pre=1, tau_post=2)
-    inputs = [sim.Timed(cells, np.where(raster, -sink, sink))]
     projection = sim.Projection(cells, cells, W, plasticity=rule, name="learning")
-    network = sim.Network([cells], [projection], inputs, dtype=np.float64)
+    network = sim.Network([cells], [projection], dtype=np.float64)
     state, _ = network.run(network.init(), 40)
 
     lag = 0.1 * (np.arange(40) - np.arange(40)[:, None])
@@ -247,9 +248,9 @@ def test_platforms_without_a_kernel_get_the_same(rng):
     network = recurrent(rng, 70, 5, period=4)
     (cells,), start = network.populations, network.init()
     probes = sim.Counts(cells[3:]), sim.Spikes(cells[1:40]), sim.Trace(cells[:9], every=4)
-    state, arrays = run_in_steps(
-        lower(network, runner_of(network).resolution), start, jnp.int32(20), probes, 20
-    )
+    resolution = runner_of(network).resolution
+    plan = lower(network, resolution, indexes_of(network, resolution))
+    state, arrays = run_in_steps(plan, start, jnp.int32(20), probes, 20)
     expected, records = network.run(start, 20, list(probes))
     assert_close((visible(state), arrays), (visible(expected), records), 0)
 

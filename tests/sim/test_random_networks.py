@@ -36,6 +36,7 @@ def drawn(rng):
         synapse, twentieths = str(rng.choice(["jump", "current"])), rng.integers(5, 120, 150)
         table = {"source": source, "target": target, "rows": rows, "columns": columns}
         table |= {"pre": pre, "post": post, "weights": weights, "twentieths": twentieths}
+        table["timing"] = "arrival" if k else "emission"
         tables.append(SimpleNamespace(**table, change=change, synapse=synapse, name=f"p{k}"))
     return scales, drives, pauses, tables
 
@@ -46,6 +47,7 @@ def in_numpy(scales, drives, pauses, tables):
     v, current, trace, free_from = zeros(), zeros(), zeros(), zeros()
     arriving, rasters = {"jump": zeros(STEPS + 20), "current": zeros(STEPS + 20)}, zeros(STEPS)
     weights, history, misses = [t.weights.copy() for t in tables], [], np.full(STEPS, np.inf)
+    arrivals = np.zeros((len(tables), 150))
     gain = TAU_CURRENT / (TAU_CURRENT - TAU) * (CURRENT_DECAY - DECAY)
     for step in range(STEPS):
         for name, threshold in scales.items():
@@ -61,14 +63,17 @@ def in_numpy(scales, drives, pauses, tables):
             )
             current[name] *= CURRENT_DECAY
             trace[name] *= TRACE_DECAY
-        for t, w in zip(tables, weights, strict=True):
+        for t, w, arrived in zip(tables, weights, arrivals, strict=True):
             pre, post = t.pre + t.rows.start, t.post + t.columns.start
-            sent, taken = rasters[t.source][step][pre] > 0, rasters[t.target][step][post] > 0
-            when = step + (t.twentieths + 5) // 10
+            delays = (t.twentieths + 5) // 10
+            fired_in = step - (delays - 1) * (t.timing == "arrival")
+            sent = (rasters[t.source][fired_in, pre] > 0) & (fired_in >= 0)
+            taken, when = rasters[t.target][step][post] > 0, fired_in + delays
+            arrived[:] = arrived * TRACE_DECAY + sent
             np.add.at(arriving[t.synapse][t.target], (when[sent], post[sent]), w[sent])
             if t.change:
                 w[sent] = np.maximum(w - t.change * trace[t.target][post], 0)[sent]
-                w[taken] += (t.change * (trace[t.source][pre] + sent))[taken]
+                w[taken] += t.change * arrived[taken]
         for name in scales:
             trace[name] += rasters[name][step]
         history.append(({name: x.copy() for name, x in v.items()}, [w.copy() for w in weights]))
@@ -90,7 +95,7 @@ def built(scales, drives, pauses, tables, dtype):
             jo.CSR.from_edges(t.pre, t.post, x, shape=(source.size, target.size))
             for x in (t.weights, t.twentieths / 20)
         )
-        taus = {"tau_pre": TAU_TRACE, "tau_post": TAU_TRACE}
+        taus = {"tau_pre": TAU_TRACE, "tau_post": TAU_TRACE, "timing": t.timing}
         rule = sim.STDP(potentiation=t.change, depression=t.change, high=1e9, **taus)
         options = {"delay": D, "plasticity": rule if t.change else None, "name": t.name}
         projections.append(sim.Projection(source, target, W.prepare(), t.synapse, **options))

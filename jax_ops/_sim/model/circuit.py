@@ -1,6 +1,5 @@
 """A network as a description: its parts, checked against each other."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, fields
 from typing import Any
@@ -10,16 +9,31 @@ import numpy as np
 
 from jax_ops._arrays import MAX_AXIS, as_array, as_size, check_range
 from jax_ops._program.random import MAX_POISSON_MEAN
-from jax_ops._sim.model.clock import as_time, nearest_steps
-from jax_ops._sim.model.inputs import Input, Poisson, Timed
+from jax_ops._sim.model.clock import Clock, as_time, nearest_steps
+from jax_ops._sim.model.inputs import Input, Poisson, Silence, Timed
 from jax_ops._sim.model.node import Node, check_kind, static
-from jax_ops._sim.model.population import Group, Population, synapse_named
-from jax_ops._sim.model.projection import MAX_DELAY_STEPS, Projection, longest_delay, trace_names
+from jax_ops._sim.model.population import (
+    Group,
+    Population,
+    check_distinct,
+    synapse_named,
+    traits_of,
+    variables_of,
+)
+from jax_ops._sim.model.projection import (
+    MAX_DELAY_STEPS,
+    Projection,
+    longest_delay,
+    waits_at_source,
+)
+from jax_ops._sim.model.rules import Rule
+from jax_ops._sim.model.scheme import ENDS, Scheme, scheme_of, state_name
+from jax_ops._sim.model.sources import INLET, PoissonSource, Source, SpikeSource
 
 MAX_PARTS = 4096
 
-# A population and a synapse.
-Ring = tuple[str, str]
+# A population and a synapse. A projection alone stands for the history of its sources.
+Ring = tuple[str, ...]
 # The slots of each ring, wherever projections arrive.
 Slots = tuple[tuple[Ring, int], ...]
 
@@ -41,36 +55,46 @@ class Circuit(Node):
         self._set(
             populations=as_parts("populations", self.populations, Population, "a Population"),
             projections=as_parts("projections", self.projections, Projection, "a Projection"),
-            inputs=as_parts("inputs", self.inputs, Input, "a Constant, Noise, Poisson or Timed"),
+            inputs=as_parts(
+                "inputs", self.inputs, Input, "a Constant, Noise, Poisson, Silence or Timed"
+            ),
             dt=as_time("dt", self.dt),
             dtype=as_dtype(self.dtype),
             max_delay=None if self.max_delay is None else as_time("max_delay", self.max_delay),
         )
         if not self.populations:
             raise ValueError("a network needs a population")
-        _check_distinct("populations", [population.name for population in self.populations])
-        _check_distinct("plastic projections", [p.name for p in self.projections if p.plasticity])
+        check_distinct("populations", [population.name for population in self.populations])
+        check_distinct("plastic projections", [p.name for p in self.projections if p.plasticity])
         for given in self.inputs:
             self._check_input(given)
+        for part in *self.populations, *self.inputs:
+            if isinstance(part, Poisson | PoissonSource):
+                most = highest_rate(self)
+                rule = f"may be at most {most:g} Hz at this dt; share it among several inputs"
+                check_range("rate", as_array("rate", part.rate), 0, most, rule)
         self._connect()
 
     def _check_input(self, given: Input) -> None:
         target = self.population_of(given.target)
+        if isinstance(target, Source) and not isinstance(given, Silence):
+            raise ValueError(f"{target.name} fires as it is told, and takes no input; use a Relay")
         if isinstance(given, Poisson) or (isinstance(given, Timed) and given.synapse is not None):
             synapse_named(target, given.synapse)
-        if isinstance(given, Poisson):
-            most = MAX_POISSON_MEAN * 1000 / self.dt
-            rule = f"may be at most {most:g} Hz at this dt; share it among several inputs"
-            check_range("rate", as_array("rate", given.rate), 0, most, rule)
 
     def _connect(self) -> None:
+        variables = {each.name: variables_of(each) for each in self.populations}
+        inlets = {each.name: [*each.synapses] for each in self.populations}
         for projection in self.projections:
-            ends = map(self.population_of, (projection.source, projection.target))
-            for end, name in zip(ends, trace_names(projection), strict=True):
-                if projection.plasticity and name in (*end.synapses, *end.neuron.initial()):
-                    raise ValueError(
-                        f"{end.name} has a {name!r}, which is the name of an STDP trace"
-                    )
+            ends = [self.population_of(end).name for end in (projection.source, projection.target)]
+            if projection.plasticity:
+                scheme = scheme_in(self, projection, projection.plasticity)
+                for side, end in zip(ENDS, ends, strict=True):
+                    variables[end] += [state_name(projection.name, key) for key in scheme.on(side)]
+                inlets[ends[1]] += [projection.name] * scheme.delivers("on_step")
+        for name in variables:
+            check_distinct(f"variables of {name} and of its rules", variables[name])
+            check_distinct(f"synapses of {name} and sums over its edges", inlets[name])
         self._set(slots=slots_of(self, {}))
 
     def _saved(self) -> dict[str, Any]:
@@ -100,9 +124,48 @@ class Circuit(Node):
         return nearest_steps(as_time("duration", duration, least=0), self.dt)
 
 
-def ring_of(network: Circuit, projection: Projection) -> Ring:
-    target = network.population_of(projection.target)
-    return target.name, synapse_named(target, projection.synapse)
+def highest_rate(network: Circuit) -> float:
+    return MAX_POISSON_MEAN * 1000 / network.dt
+
+
+def scheme_in(network: Circuit, projection: Projection, rule: Rule) -> Scheme:
+    """Of a projection's rule."""
+    ends = dict(
+        zip(ENDS, map(network.population_of, (projection.source, projection.target)), strict=True)
+    )
+    scheme = scheme_of(
+        rule,
+        [(side, name) for side, end in ends.items() for name in variables_of(end)],
+        [side for side, end in ends.items() if traits_of(end, network.dt, network.dtype).is_graded],
+        Clock(network.dt, ends["post"].method),
+        network.dtype,
+    )
+    return scheme.frozen() if projection.frozen else scheme
+
+
+def ring_of(network: Circuit, projection: Projection, hook: str = "on_pre") -> Ring | None:
+    """Where its spikes are delivered, if anywhere, or with "on_step" its sums."""
+    target, rule = network.population_of(projection.target), projection.plasticity
+    if isinstance(target, Source):
+        if rule is None:
+            raise ValueError(
+                f"{target.name} fires as it is told, so {projection.name} does nothing"
+            )
+        return None
+    if rule is None or scheme_in(network, projection, rule).delivers(hook):
+        is_sum = hook == "on_step"
+        return target.name, projection.name if is_sum else synapse_named(target, projection.synapse)
+    if hook == "on_pre" and projection.synapse is not None:
+        raise ValueError(
+            f"{type(rule).__name__} drives its target itself, so {projection.name} takes no synapse"
+        )
+    return None
+
+
+def queue_of(network: Circuit, projection: Projection) -> Ring:
+    """Where its spikes wait out their delays: a ring, or the history of its sources."""
+    ring = None if waits_at_source(projection) else ring_of(network, projection)
+    return ring or (projection.name,)
 
 
 def max_delay_steps(network: Circuit) -> int | None:
@@ -116,17 +179,21 @@ def slots_of(network: Circuit, if_traced: dict[Ring, int]) -> Slots:
     """Slots are a power of two, so that the low bits of the clock pick one."""
     most, rings = max_delay_steps(network), dict[Ring, int]()
     for projection in network.projections:
-        ring, longest = ring_of(network, projection), longest_delay(projection, network.dt, most)
+        ring, longest = queue_of(network, projection), longest_delay(projection, network.dt, most)
         if longest is None and ring not in if_traced:
             raise TypeError(f"{projection.name} has traced delays, so give the network a max_delay")
         slots = if_traced[ring] if longest is None else 1 << longest.bit_length()
         rings[ring] = max(rings.get(ring, 0), slots)
-        if slots * network.population_of(projection.target).size > MAX_AXIS:
+        end = network.population_of(projection.target if len(ring) == 2 else projection.source)
+        if slots * end.size > MAX_AXIS:
             raise ValueError(
-                f"{ring[0]} needs {slots} slots for delays, but slots times neurons may be at most "
-                f"{MAX_AXIS}; split the population"
+                f"{end.name} needs {slots} slots for delays, but slots times neurons may be at "
+                f"most {MAX_AXIS}; split the population"
             )
-    return tuple(sorted(rings.items()))
+    plastic = [each for each in network.projections if each.plasticity]
+    at_once = [ring_of(network, each, hook) for each in plastic for hook in ("on_pre", "on_step")]
+    at_once += [(each.name, INLET) for each in network.populations if isinstance(each, SpikeSource)]
+    return tuple(sorted(({ring: 2 for ring in at_once if ring} | rings).items()))
 
 
 def as_parts(name: str, parts: Any, kind: Any, described: str) -> tuple[Any, ...]:
@@ -144,9 +211,3 @@ def as_dtype(value: Any) -> np.dtype:
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise TypeError("a float64 network needs jax.config.update('jax_enable_x64', True)")
     return dtype
-
-
-def _check_distinct(kind: str, names: list[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ValueError(f"{count} {kind} are named {name!r}; give each a name of its own")

@@ -141,4 +141,22 @@ def _as_start(value: Any) -> jax.Array:
     return narrowed("start", start, np.int32)
 
 
-Input = Constant | Noise | Poisson | Timed
+class Silence(Node):
+    """The neurons of `target` go on, but their spikes are neither sent nor recorded.
+
+    Args:
+        where: A bool, or one for each neuron, which may be traced: whether it is silent.
+    """
+
+    target: Any = static()
+    where: Any = True
+
+    def __post_init__(self) -> None:
+        where = as_array("where", self.where)
+        if where.dtype != bool:
+            raise TypeError(f"where must be bools, got dtype {where.dtype}")
+        self._set(target=as_group("target", self.target), where=to_jax("where", where))
+        check_sizes("where", self.where, self.target.size)
+
+
+Input = Constant | Noise | Poisson | Silence | Timed

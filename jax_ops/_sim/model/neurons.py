@@ -1,5 +1,7 @@
 """Neuron models. Each is written once, here, for `step`, the CPU and the GPU alike."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +31,42 @@ class Drive(NamedTuple):
     conductance: Any = 0.0
     jump: Any = 0.0  # Of `v`, from delta synapses.
 
+    def of(self, synapse: str) -> "Drive":
+        """The part that comes from the synapse of this name, or from a projection's `on_step`."""
+        raise TypeError("only the drive that a network gives to update knows its parts")
+
+
+class JoinedDrive(Drive):
+    """What a network gives to `update`."""
+
+    parts: Mapping[str | None, Drive]
+
+    def of(self, synapse: str) -> Drive:
+        try:
+            return self.parts[synapse]
+        except KeyError:
+            names = sorted(name for name in self.parts if name is not None)
+            raise ValueError(f"drive.of takes one of {names}, got {synapse!r}") from None
+
+    def _replace(self, **changes: Any) -> "JoinedDrive":
+        return _with_parts(super()._replace(**changes), self.parts)
+
+
+def _with_parts(total: Drive, parts: Mapping[str | None, Drive]) -> JoinedDrive:
+    drive = JoinedDrive(*total)
+    drive.parts = parts
+    return drive
+
+
+def joined(parts: Mapping[str | None, Drive]) -> JoinedDrive:
+    """The part of None comes from inputs."""
+    return _with_parts(Drive(*(sum(x[1:], x[0]) for x in zip(*parts.values(), strict=True))), parts)
+
+
+def alike(drive: Drive) -> JoinedDrive:
+    """With itself as every part, to trace a model whose synapses do not matter."""
+    return _with_parts(drive, defaultdict(lambda: drive))
+
 
 class Neuron(Model):
     """The base of neuron models. A subclass is a dataclass of parameters, with two methods.
@@ -51,7 +89,8 @@ class Neuron(Model):
         raise NotImplementedError(f"{type(self).__name__} must define initial(self)")
 
     def update(self, state: Variables, drive: Drive, clock: Clock) -> tuple[Variables, Any]:
-        """The variables after one step, and the spike: a bool, or 0 or 1 from `jax_ops.spike`."""
+        """The variables after one step, and the spike: a bool, or a size such as `jax_ops.spike`'s
+        0 or 1, which multiplies the weights."""
         raise NotImplementedError(
             f"{type(self).__name__} must define update(self, state, drive, clock)"
         )
@@ -361,9 +400,9 @@ class Izhikevich(Neuron):
 
 
 class Relay(Neuron):
-    """Fires in each step in which its input is positive: it turns an input into spikes.
+    """Turns an input into spikes: in each step, a positive input is the size of its spike.
 
-    In derivatives, the spike is the input.
+    In derivatives, so is any other.
     """
 
     def initial(self) -> Variables:
@@ -371,4 +410,4 @@ class Relay(Neuron):
 
     def update(self, state: Variables, drive: Drive, clock: Clock) -> tuple[Variables, Any]:
         given = jnp.asarray(drive.current + drive.jump)
-        return {}, with_slope((given > 0).astype(given.dtype), given, 1.0)
+        return {}, with_slope(jnp.where(given <= 0, 0, given), given, 1.0)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._arrays import as_size, is_float
-from jax_ops._bits.pack import unpack_bits
 from jax_ops._pickling import Pickled
 from jax_ops._sim.model.node import check_kind
 from jax_ops._sim.model.population import as_group
+from jax_ops._sim.model.projection import Projection
 from jax_ops._sim.model.state import State
 from jax_ops._sparse.packed import PackedSpikes
 
@@ -19,7 +19,7 @@ MAX_STEPS = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Probe(Pickled):
+class _OfNeurons(Pickled):
     group: Any
 
     def __post_init__(self) -> None:
@@ -27,7 +27,7 @@ class Probe(Pickled):
 
 
 @dataclass(frozen=True)
-class _OfSpikes(Probe):
+class _OfSpikes(_OfNeurons):
     dtype: Any = None
 
     def __post_init__(self) -> None:
@@ -38,16 +38,19 @@ class _OfSpikes(Probe):
 
 @dataclass(frozen=True)
 class Counts(_OfSpikes):
-    """Records how often each neuron fired, as int32 `[neurons]` or in a float `dtype`."""
+    """Records how often each neuron fired, as int32 `[neurons]`. A spike of size 3 counts as three.
+
+    In a float `dtype`, it is the sum of their sizes.
+    """
 
 
 @dataclass(frozen=True)
 class Spikes(_OfSpikes):
-    """Records a raster `[steps, neurons]`, as `PackedSpikes` or in a float `dtype`."""
+    """Records a raster `[steps, neurons]`, as `PackedSpikes`, or their sizes in a float `dtype`."""
 
 
 @dataclass(frozen=True)
-class Trace(Probe):
+class Trace(_OfNeurons):
     """Records a variable at the end of every `every`-th step of the state's clock.
 
     The result is `[steps // every, neurons]`, or a row more if the run starts between two samples.
@@ -58,34 +61,65 @@ class Trace(Probe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_kind("variable", self.variable, str, "the name of a variable")
-        object.__setattr__(self, "every", as_size("every", self.every, 1, MAX_STEPS))
+        _check_sampling(self)
+
+
+@dataclass(frozen=True)
+class Weights(Pickled):
+    """Records a plastic projection's weights, or another variable on its edges, as `Trace` does.
+
+    The result is `[steps // every, entries]`, in the order of `W.data`.
+
+    Args:
+        projection: It, or its name.
+    """
+
+    projection: Any
+    every: int = 1
+    variable: str = "w"
+
+    def __post_init__(self) -> None:
+        check_kind("projection", self.projection, Projection | str, "a Projection or its name")
+        if isinstance(projection := self.projection, Projection):
+            if not projection.plasticity:
+                raise ValueError(f"{projection.name} has no plasticity, so its weights are its W")
+            object.__setattr__(self, "projection", projection.name)
+        _check_sampling(self)
+
+
+def _check_sampling(probe: Trace | Weights) -> None:
+    check_kind("variable", probe.variable, str, "the name of a variable")
+    object.__setattr__(probe, "every", as_size("every", probe.every, 1, MAX_STEPS))
+
+
+Probe = Counts | Spikes | Trace | Weights
 
 
 def stride_of(probe: Probe) -> int:
-    return probe.every if isinstance(probe, Trace) else 1
+    return probe.every if isinstance(probe, Trace | Weights) else 1
 
 
 def layout_of(probe: Probe, capacity: int, state: State) -> jax.ShapeDtypeStruct:
     """The array that holds any `capacity` steps in a row."""
-    if isinstance(probe, Counts):
-        return jax.ShapeDtypeStruct((probe.group.size,), np.int32)
+    rows = -(-capacity // stride_of(probe))
+    if isinstance(probe, Weights):
+        weights = state.weights[probe.projection]
+        return jax.ShapeDtypeStruct((rows, weights.shape[-1]), weights.dtype)
     if isinstance(probe, Trace):
         dtype = state.variables[probe.group.population][probe.variable].dtype
-        return jax.ShapeDtypeStruct((-(-capacity // probe.every), probe.group.size), dtype)
-    return jax.ShapeDtypeStruct((capacity, -(-probe.group.size // 32)), np.uint32)
+        return jax.ShapeDtypeStruct((rows, probe.group.size), dtype)
+    dtype = np.int32 if probe.dtype is None else jax.dtypes.canonicalize_dtype(probe.dtype)
+    if isinstance(probe, Counts):
+        return jax.ShapeDtypeStruct((probe.group.size,), dtype)
+    if probe.dtype is None:
+        return jax.ShapeDtypeStruct((rows, -(-probe.group.size // 32)), np.uint32)
+    return jax.ShapeDtypeStruct((rows, probe.group.size), dtype)
 
 
 def bytes_of(probes: tuple[Probe, ...], capacity: int, state: State) -> int:
     """What grows with the number of steps."""
-
-    def size(probe: Probe) -> int:
-        if isinstance(probe, Spikes) and probe.dtype is not None:
-            return capacity * probe.group.size * _real(probe).itemsize
-        array = layout_of(probe, capacity, state)
-        return array.size * array.dtype.itemsize
-
-    return sum(size(probe) for probe in probes if not isinstance(probe, Counts))
+    arrays = (layout_of(p, capacity, state) for p in probes if not isinstance(p, Counts))
+    return sum(array.size * array.dtype.itemsize for array in arrays)
 
 
 def rows_of(probe: Probe, steps: int, elapsed: int) -> int:
@@ -99,18 +133,14 @@ def recorded(probe: Probe, array: Any, steps: int, elapsed: int) -> Any:
     return array if rows == len(array) else array[:rows]
 
 
-def _real(probe: _OfSpikes) -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(probe.dtype)
-
-
-def in_its_dtype(probe: Probe, array: jax.Array) -> jax.Array:
-    """From what the engine records."""
-    if not isinstance(probe, _OfSpikes) or probe.dtype is None:
-        return array
-    values = unpack_bits(array, probe.group.size) if isinstance(probe, Spikes) else array
-    return values.astype(_real(probe))
+def counted(counts: jax.Array, spikes: jax.Array) -> jax.Array:
+    """Int32 counts after one more step. They stop at the greatest."""
+    most = np.iinfo(np.int32).max
+    sizes = jnp.where(spikes >= 2, jnp.minimum(spikes, 2.0**30), spikes != 0).astype(np.int32)
+    return counts + jnp.minimum(sizes, most - counts)
 
 
 def presented(probe: Probe, array: Any) -> Any:
-    is_packed = isinstance(probe, Spikes) and not is_float(array)
-    return PackedSpikes._unchecked(probe.group.size, [array]) if is_packed else array
+    if isinstance(probe, Spikes) and not is_float(array):
+        return PackedSpikes._unchecked(probe.group.size, [array])
+    return array

@@ -4,8 +4,6 @@ import math
 from dataclasses import KW_ONLY
 from typing import Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._arrays import (
@@ -13,64 +11,22 @@ from jax_ops._arrays import (
     AnyArray,
     as_array,
     as_flag,
-    as_interval,
     check_range,
     extremes,
     is_concrete,
     is_integer,
-    nan_unless,
     to_jax,
 )
 from jax_ops._jax import eagerly
 from jax_ops._sim.model.clock import fractional_steps, steps_per_ms
-from jax_ops._sim.model.node import (
-    Model,
-    Node,
-    Parameter,
-    Range,
-    check_finite,
-    check_kind,
-    finite_range,
-    static,
-)
+from jax_ops._sim.model.node import Node, check_finite, check_kind, static
 from jax_ops._sim.model.population import as_group
+from jax_ops._sim.model.rules import Rule
 from jax_ops._sparse.dense import as_entries, as_matrix
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._synapse.delay import Timing
 
 MAX_DELAY_STEPS = 2**15 - 1
-
-
-class STDP(Model):
-    """Additive plasticity over all pairs of spikes, timed where they are fired.
-
-    Each side has a trace, which grows by 1 at a spike and decays with `tau_pre` or `tau_post` ms.
-    A source's spike is delivered, and then takes `depression` times the target's trace off the
-    weight. Then a target's spike adds `potentiation` times the source's trace. Each change is
-    clipped to `[low, high]`.
-    """
-
-    potentiation: Parameter
-    depression: Parameter
-    low: Parameter = 0.0
-    high: Parameter
-    tau_pre: Parameter = 20.0
-    tau_post: Parameter = 20.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name, value in vars(self).items():
-            if np.ndim(value):
-                raise ValueError(f"{name} must be one number, got shape {np.shape(value)}")
-        as_interval("(low, high)", (self.low, self.high), np.dtype(np.float32))
-
-    def _ranges(self) -> dict[str, Range]:
-        finite = dict.fromkeys(["potentiation", "depression", "low", "high"], finite_range())
-        return super()._ranges() | finite
-
-    def _bounds(self, dtype: np.dtype) -> jax.Array:
-        rule = self._spoiled(dtype)
-        return nan_unless(rule.low <= rule.high, jnp.stack([rule.low, rule.high]))
 
 
 class Projection(Node):
@@ -85,6 +41,8 @@ class Projection(Node):
         delay_steps: The same in whole steps. uint8 takes the least memory.
         interpolate: Whether the two steps around a `delay` share its spike, which gives the delay a
             derivative.
+        plasticity: What happens on its edges. The weights are then part of the state.
+        frozen: Whether the rule leaves the weights alone. All else goes on, with the same state.
         name: The key of plastic weights in the state. The default is like "cells_to_cells".
     """
 
@@ -96,7 +54,8 @@ class Projection(Node):
     delay: Any = None
     delay_steps: Any = None
     interpolate: bool = static(default=False)
-    plasticity: STDP | None = None
+    plasticity: Rule | None = None
+    frozen: bool = static(default=False)
     name: str = static(default="")
 
     def __post_init__(self) -> None:
@@ -104,18 +63,16 @@ class Projection(Node):
         self._set(W=as_matrix("W", self.W), interpolate=as_flag("interpolate", self.interpolate))
         self._set(**{x: as_entries(x, getattr(self, x), self.W) for x in ("delay", "delay_steps")})
         check_kind("synapse", self.synapse, str | None, "the name of a synapse")
-        check_kind("plasticity", self.plasticity, STDP | None, "an STDP or None")
+        check_kind("plasticity", self.plasticity, Rule | None, "a Rule, such as an STDP, or None")
+        self._set(frozen=as_flag("frozen", self.frozen))
         check_kind("name", self.name, str, "a string")
         if self.W.shape != (shape := (source.size, target.size)):
             raise ValueError(f"W must have shape {shape}, sources by targets, got {self.W.shape}")
         if self.W.nnz > MAX_AXIS:
             raise ValueError(f"a projection may have {MAX_AXIS} entries; split it by source")
         check_finite("W.data", self.W.data)
-        if (rule := self.plasticity) and all(isinstance(x, float) for x in (rule.low, rule.high)):
-            # Rounding to the weights' type may have put one just outside.
-            low, high = np.array([rule.low, rule.high]).astype(jnp.result_type(self.W.data, float))
-            low, high = min(float(low), rule.low), max(float(high), rule.high)
-            check_range("W.data", self.W.data, low, high, "must be within the bounds of STDP")
+        if self.plasticity:
+            self._place_rule(self.plasticity)
         if self.delay is not None and self.delay_steps is not None:
             raise TypeError("give delay or delay_steps, not both")
         if self.interpolate and (self.delay is None or self.plasticity):
@@ -123,6 +80,23 @@ class Projection(Node):
         name = self.name or f"{source.population}_to_{target.population}"
         self._set(source=source, target=target, name=name)
         self._store()
+
+    def _place_rule(self, rule: Rule) -> None:
+        """Makes matrices of parameters that differ by entry, so that they stay on their entries."""
+        matrices = {}
+        for name, value in rule._parameters().items():
+            if isinstance(value, CSR):
+                self.W._shares_structure(name, value)
+            elif np.shape(value) not in ((), (self.W.nnz,)):
+                raise ValueError(
+                    f"{name} must be one number, or one for each of the {self.W.nnz} entries, got "
+                    f"shape {np.shape(value)}"
+                )
+            elif np.ndim(value):
+                self.W._check_bare(name, value)
+                matrices[name] = self.W.with_data(value)
+        rule._check_weights(self.W.data)
+        self._set(plasticity=rule._changed(**matrices) if matrices else rule)
 
     def _store(self) -> None:
         """Puts the delays in the types that kernels read, and gives plasticity its columns."""
@@ -159,9 +133,15 @@ class Projection(Node):
         return super().replace(**changes)
 
 
-def trace_names(projection: Projection) -> tuple[str, str]:
-    """The variables of its source and of its target."""
-    return f"{projection.name}_pre", f"{projection.name}_post"
+def waits_at_source(projection: Projection) -> bool:
+    """Whether its spikes reach the edges after their delay, and not at once."""
+    return projection.plasticity is not None and projection.plasticity._waits_for_arrival()
+
+
+def bare_rule(projection: Projection, rule: Rule) -> Rule:
+    """Its rule with arrays in the order of `W.data`."""
+    W, parameters = projection.W, rule._parameters().items()
+    return rule._changed(**{k: W.with_data(x).data for k, x in parameters if isinstance(x, CSR)})
 
 
 def delays_of(projection: Projection) -> tuple[str, AnyArray, CSR | CSC | None]:

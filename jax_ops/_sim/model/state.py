@@ -28,6 +28,9 @@ class State(Node):
         laps: The high 32 bits of `steps_run`.
         residues: What rounding has taken from each variable, where steps are fine.
         origins: For each plastic projection, a hash of the weights that it started from.
+        edges: The other variables on edges, by projection and name.
+        lazy: Those that decay, as they were when a spike last reached their edge.
+        history: What the sources of each delayed rule were like in the last steps.
         dt: The step of its network.
     """
 
@@ -41,13 +44,17 @@ class State(Node):
     laps: Any = None
     residues: Any = None
     origins: Any = None
-    # The first release saved none of the last four. Its states keep this None, and origins of 0.
+    edges: Any = None
+    lazy: Any = None
+    history: Any = None
+    # The first release saved none of the last seven. Its states keep this None, and origins of 0.
     dt: float | None = static(default=None)
 
     def __post_init__(self) -> None:
         if self.remainder is None or any(map(is_float, jax.tree.leaves(self.remainder))):
             has_gpu = jax.default_backend() != "cpu"
             self._set(remainder=jax.tree.map(lambda x: empty_sums(x, has_gpu), self.pending))
+        self._set(edges=self.edges or {}, lazy=self.lazy or {}, history=self.history or {})
         if self.laps is None:
             zeros = jnp.zeros(np.shape(self.step), np.uint32)
             self._set(laps=zeros.astype(np.int32), origins=dict.fromkeys(self.weights, zeros))

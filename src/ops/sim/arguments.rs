@@ -4,7 +4,8 @@
 use std::iter;
 use std::sync::Arc;
 
-use super::plan::{Kind, Plan};
+use super::plan::{Kind, Link, Plan, Probe};
+use super::rule::Rule;
 use crate::cuda::layout::engine::STARTS_AT;
 use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure};
@@ -23,28 +24,27 @@ impl<'a> Stack<'a, Host> {
     }
 }
 
+/// Grouped by the neuron at one end.
 pub struct Entries<'a, Memory> {
     pub indptr: Stack<'a, Memory>,
-    pub indices: Stack<'a, Memory>,
-}
-
-pub struct Plastic<'a, Memory> {
-    pub columns: Entries<'a, Memory>,
-    pub positions: Stack<'a, Memory>,
-    pub bounds: [Stack<'a, Memory>; 2],
-}
-
-pub enum Weights<'a, Memory> {
+    pub others: Stack<'a, Memory>,
     /// One, or one for each entry.
-    Fixed(Stack<'a, Memory>),
-    Plastic(Box<Plastic<'a, Memory>>),
+    pub delays: Stack<'a, Memory>,
 }
 
 pub struct Matrix<'a, Memory> {
     pub rows: Entries<'a, Memory>,
     /// One, or one for each entry.
-    pub delays: Stack<'a, Memory>,
-    pub weights: Weights<'a, Memory>,
+    pub weights: Stack<'a, Memory>,
+}
+
+/// Of a rule.
+pub struct Wiring<'a, Memory> {
+    /// By source and by target, with the entries' positions among the variables. There are none if
+    /// they are in order.
+    pub views: [(Entries<'a, Memory>, Stack<'a, Memory>); 2],
+    /// Of all hooks, each with a value for each entry.
+    pub rows: Stack<'a, Memory>,
 }
 
 pub struct Inputs<'a, Memory> {
@@ -53,20 +53,26 @@ pub struct Inputs<'a, Memory> {
     pub rows: Stack<'a, Memory>,
     /// For each ring, the two numbers of `Scale` in `kernels/sim/sums.cuh`. A CPU gets none.
     pub scales: Stack<'a, Memory>,
+    /// Of all selections.
+    pub columns: Stack<'a, Memory>,
     pub matrices: Vec<Matrix<'a, Memory>>,
+    pub wirings: Vec<Wiring<'a, Memory>>,
     pub timed: Vec<Stack<'a, Memory>>,
+    /// For each population that has one, the steps of its spikes in order, and their neurons.
+    pub schedules: Vec<Option<[Stack<'a, Memory>; 2]>>,
 }
 
 pub struct Arguments<'a, Memory> {
     pub plan: Arc<Plan>,
     pub trials: usize,
     pub inputs: Inputs<'a, Memory>,
-    pub variables: Output<'a, Memory>,
-    pub pending: Output<'a, Memory>,
     /// What is pending, as a GPU sums it. A CPU gets none.
     pub sums: Output<'a, Memory>,
-    /// Of the plastic projections.
-    pub weights: Vec<Output<'a, Memory>>,
+    pub variables: Output<'a, Memory>,
+    pub pending: Output<'a, Memory>,
+    pub shown: Output<'a, Memory>,
+    /// The variables of each rule.
+    pub edges: Vec<Vec<Output<'a, Memory>>>,
     pub records: Vec<Output<'a, Memory>>,
     pub barriers: Output<'a, Memory>,
     pub scratch: Output<'a, Memory>,
@@ -74,18 +80,18 @@ pub struct Arguments<'a, Memory> {
 
 /// The names of the inputs and of the outputs, and how many of those are updated in place.
 fn names(plan: &Plan) -> (Vec<&'static str>, Vec<&'static str>, usize) {
-    let mut inputs = vec!["integers", "scalars", "rows", "scales"];
-    let mut outputs = vec!["variables", "pending", "sums"];
-    for projection in &plan.links {
-        inputs.extend(["indptr", "indices", "delays"]);
-        if projection.changes.is_some() {
-            inputs.extend(["column indptr", "column indices", "positions", "low", "high"]);
-            outputs.push("weights");
-        } else {
-            inputs.push("weights");
-        }
+    let mut inputs = vec!["integers", "scalars", "rows", "scales", "columns"];
+    let mut outputs = vec!["sums", "variables", "pending", "shown"];
+    inputs.extend(["indptr", "indices", "delays", "weights"].repeat(plan.links.len()));
+    for rule in &plan.rules {
+        inputs.extend(["indptr", "others", "delays", "positions"].repeat(2));
+        inputs.push("rows of edges");
+        outputs.extend(iter::repeat_n("variable of edges", rule.variables));
     }
-    inputs.extend(iter::repeat_n("timed values", plan.totals().timed));
+    inputs.extend(iter::repeat_n("timed values", plan.totals.timed));
+    inputs.extend(
+        ["steps", "ids"].repeat(plan.populations.iter().filter(|p| p.is_scheduled).count()),
+    );
     let in_place = outputs.len();
     outputs.extend(iter::repeat_n("record", plan.probes.len()).chain(["barriers", "scratch"]));
     (inputs, outputs, in_place)
@@ -111,11 +117,34 @@ impl<'a, Memory> Reader<'a, Memory> {
         Ok(Stack { buffer, width, stride: if rows == 1 { 0 } else { width } })
     }
 
-    fn entries(&mut self, rows: usize, counts: &[usize]) -> Result<Entries<'a, Memory>> {
-        let indptr = self.next(&[DType::I32], &[rows + 1])?;
-        let indices = self.next(&[DType::I32], counts)?;
-        ensure!(indices.width <= MAX_AXIS, "a projection may have at most {MAX_AXIS} entries");
-        Ok(Entries { indptr, indices })
+    fn entries(&mut self, groups: usize, counts: &[usize]) -> Result<Entries<'a, Memory>> {
+        let indptr = self.next(&[DType::I32], &[groups + 1])?;
+        let others = self.next(&[DType::I32], counts)?;
+        ensure!(others.width <= MAX_AXIS, "a projection may have at most {MAX_AXIS} entries");
+        let delays = self.next(&[DType::U8, DType::U16], &[1, others.width])?;
+        Ok(Entries { indptr, others, delays })
+    }
+
+    fn wiring(&mut self, rule: &Rule, real: DType) -> Result<Wiring<'a, Memory>> {
+        let by_source = self.entries(rule.source.count * rule.delay_groups, &[])?;
+        let count = by_source.others.width;
+        let first = (by_source, self.next(&[DType::I32], &[0, count])?);
+        let second =
+            (self.entries(rule.target.count, &[count])?, self.next(&[DType::I32], &[0, count])?);
+        Ok(Wiring { views: [first, second], rows: self.next(&[real], &[rule.rows() * count])? })
+    }
+
+    fn schedule(&mut self) -> Result<[Stack<'a, Memory>; 2]> {
+        let steps = self.next(&[DType::I32], &[])?;
+        ensure!(steps.width <= MAX_AXIS, "a source may have at most {MAX_AXIS} spikes");
+        let ids = self.next(&[DType::I32], &[steps.width])?;
+        Ok([steps, ids])
+    }
+}
+
+impl<Memory> Wiring<'_, Memory> {
+    pub fn entries(&self) -> usize {
+        self.views[0].0.others.width
     }
 }
 
@@ -124,64 +153,77 @@ impl<'a, Memory> Arguments<'a, Memory> {
         let plan = Plan::read(call.text("plan"))?;
         let (input_names, output_names, in_place) = names(&plan);
         let (inputs, outputs) = call.lists(&input_names, &output_names, in_place)?;
-        let (real, trials, totals) = (plan.real, outputs[0].vectors()?.0, plan.totals());
-        outputs[0].expect_dtype(&DType::REALS)?;
+        let (real, trials, totals) = (plan.real, outputs[1].vectors()?.0, plan.totals);
+        outputs[1].expect_dtype(&DType::REALS)?;
         ensure!((1..=MAX_AXIS).contains(&trials), "a sweep must have 1 to {MAX_AXIS} trials");
+
+        let mut reader = Reader { inputs: inputs.into_iter(), trials };
+        let matrix = |reader: &mut Reader<'a, Memory>, link: &Link| {
+            let rows = reader.entries(link.source.count, &[])?;
+            Ok(Matrix { weights: reader.next(&[real], &[1, rows.others.width])?, rows })
+        };
+        let inputs = Inputs {
+            integers: reader.next(&[DType::U32], &[2 * (STARTS_AT + totals.timed)])?,
+            scalars: reader.next(&[real], &[totals.scalars])?,
+            rows: reader.next(&[real], &[totals.rows])?,
+            scales: reader.next(&[real], &[0, 2 * totals.rings])?,
+            columns: reader.next(&[DType::I32], &[plan.columns()])?,
+            matrices: plan.links.iter().map(|x| matrix(&mut reader, x)).collect::<Result<_>>()?,
+            wirings: plan.rules.iter().map(|x| reader.wiring(x, real)).collect::<Result<_>>()?,
+            timed: (0..totals.timed).map(|_| reader.next(&[real], &[])).collect::<Result<_>>()?,
+            schedules: (plan.populations.iter())
+                .map(|each| each.is_scheduled.then(|| reader.schedule()).transpose())
+                .collect::<Result<_>>()?,
+        };
 
         let mut outputs = outputs.into_iter();
         let mut output = || outputs.next().expect("each name has a buffer");
-        let updated = |array: Output<'a, Memory>, width: usize| {
+        let sums = output();
+        let mut updated = |width: usize| {
+            let array = output();
             array.expect(real, trials.saturating_mul(width)).map(|()| array)
         };
-        let (variables, pending, sums) =
-            (updated(output(), totals.variables)?, updated(output(), totals.pending)?, output());
-
-        let mut reader = Reader { inputs: inputs.into_iter(), trials };
-        let integers = reader.next(&[DType::U32], &[2 * (STARTS_AT + totals.timed)])?;
-        let scalars = reader.next(&[real], &[totals.scalars])?;
-        let rows = reader.next(&[real], &[totals.rows])?;
-        let scales = reader.next(&[real], &[0, 2 * totals.rings])?;
-        let (mut matrices, mut plastic) = (Vec::new(), Vec::new());
-        for projection in &plan.links {
-            let rows = reader.entries(projection.source.count, &[])?;
-            let entries = rows.indices.width;
-            let delays = reader.next(&[DType::U8, DType::U16], &[1, entries])?;
-            let weights = if projection.changes.is_some() {
-                plastic.push(updated(output(), entries)?);
-                Weights::Plastic(Box::new(Plastic {
-                    columns: reader.entries(projection.target.count, &[entries])?,
-                    positions: reader.next(&[DType::I32], &[entries])?,
-                    bounds: [reader.next(&[real], &[1])?, reader.next(&[real], &[1])?],
-                }))
-            } else {
-                Weights::Fixed(reader.next(&[real], &[1, entries])?)
-            };
-            matrices.push(Matrix { rows, delays, weights });
-        }
-        let timed = (0..totals.timed).map(|_| reader.next(&[real], &[])).collect::<Result<_>>()?;
-
+        let (variables, pending, shown) =
+            (updated(totals.variables)?, updated(totals.pending)?, updated(totals.shown)?);
+        let edges = iter::zip(&plan.rules, &inputs.wirings)
+            .map(|(rule, wiring)| (0..rule.variables).map(|_| updated(wiring.entries())).collect())
+            .collect::<Result<_>>()?;
         let mut records = Vec::new();
         for probe in &plan.probes {
-            let (record, row) = (output(), trials * probe.width());
-            let (dtype, rows) = match probe.kind {
-                Kind::Counts => (DType::I32, 1),
-                Kind::Spikes => (DType::U32, record.len() / row),
-                Kind::Trace { .. } => (real, record.len() / row),
-            };
-            record.expect(dtype, rows * row)?;
+            let (record, row) = (output(), trials * inputs.width_of(probe));
+            let rows = record.len() / row.max(1);
+            match probe {
+                Probe::Neurons { kind: Kind::Counts, .. } => record.expect(DType::I32, row)?,
+                Probe::Neurons { kind: Kind::Spikes, .. } => {
+                    record.expect(DType::U32, rows * row)?
+                }
+                _ => record.expect(real, rows * row)?,
+            }
             records.push(record);
         }
+        let (barriers, scratch) = (output(), output());
         Ok(Self {
             plan,
             trials,
-            inputs: Inputs { integers, scalars, rows, scales, matrices, timed },
+            inputs,
+            sums,
             variables,
             pending,
-            sums,
-            weights: plastic,
+            shown,
+            edges,
             records,
-            barriers: output(),
-            scratch: output(),
+            barriers,
+            scratch,
         })
+    }
+}
+
+impl<Memory> Inputs<'_, Memory> {
+    /// Of a row of its record.
+    pub fn width_of(&self, probe: &Probe) -> usize {
+        match *probe {
+            Probe::Neurons { selection, kind } => kind.width(selection),
+            Probe::Edges { rule, .. } => self.wirings[rule].entries(),
+        }
     }
 }

@@ -1,7 +1,12 @@
 //! The engine on the CPU.
 
+mod activity;
+mod batch;
+mod entries;
 mod links;
 mod neurons;
+mod records;
+mod rules;
 mod steps;
 mod timed;
 

@@ -1,94 +1,79 @@
 //! The loop over steps on the CPU.
 //!
 //! Each thread owns a range of the neurons. In a round it takes in the last step's spikes and then
-//! advances its neurons, so there is one barrier a step. Two sets of activities alternate.
+//! advances its neurons, so there is one barrier a step.
 
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::{iter, ops::Range};
+use std::iter;
 
 use bytemuck::bytes_of;
 
-use super::links::{Activity, Delivery, Link};
+use super::activity::Activity;
+use super::batch::Moment;
+use super::links::{Delivery, Fired, Link};
 use super::neurons::Neurons;
-use super::timed::Recording;
+use super::records::{self, Record, Sample, among};
+use super::rules::{Rule, Visitor};
+use super::timed::{Recording, Schedule};
 use crate::cuda::layout::engine::{CLOCK_AT, SEED_AT, STARTS_AT, STEPS_AT};
-use crate::dtype::Element;
 use crate::error::Result;
 use crate::ops::sim::arguments::{Arguments, Inputs};
-use crate::ops::sim::plan::{Kind, Plan, Population, Probe};
+use crate::ops::sim::plan::Plan;
+use crate::ops::sim::population::Population;
+use crate::ops::sim::rule::ON_STEP;
 use crate::program::cpu::Interpreter;
 use crate::program::{Aligned, BLOCK};
 use crate::real::Real;
 use crate::simd::{mask_where, vectorized_widely};
-use crate::xla::{Host, Output, Pool, Relaxed};
+use crate::xla::{Host, Pool, Relaxed};
 
 /// With fewer, the barrier costs a thread more than it saves.
 const LEAST_BLOCKS_FOR_A_THREAD: usize = 10;
-
-enum Record<'a, T: Real> {
-    Counts(&'a [AtomicU32]),
-    Spikes(&'a [AtomicU32]),
-    Trace { variable: usize, every: usize, values: &'a [T::Cell] },
-}
+/// That a rule visits in the time of a block of neurons.
+const EDGES_FOR_A_BLOCK: usize = 64;
 
 /// One trial's share of the outputs.
 struct Trial<'a, T: Real> {
     variables: &'a mut [T],
     pending: &'a mut [T],
-    weights: Vec<&'a [T::Cell]>,
+    shown: &'a [T::Cell],
+    edges: Vec<&'a [T::Cell]>,
     records: Vec<Record<'a, T>>,
 }
 
 /// Some neurons of one population.
-struct Piece<'a, T> {
+struct Piece<'a, T: Real> {
     population: usize,
     neurons: Neurons<'a, T>,
-    fired: Vec<(usize, Range<usize>)>,
-}
-
-fn among<T>(values: &mut [T], trials: usize) -> impl Iterator<Item = &mut [T]> {
-    let width = (values.len() / trials).max(1);
-    values.chunks_mut(width).chain(iter::repeat_with(Default::default))
-}
-
-fn cleared<'a, T: Element + Relaxed>(
-    record: Output<'a, Host>,
-    trials: usize,
-) -> Result<impl Iterator<Item = &'a [T::Cell]>> {
-    let values = record.into_slice::<T>()?;
-    values.fill(T::default());
-    Ok(among(values, trials).map(T::share))
+    fired: Fired<T>,
+    visitors: Vec<Visitor<'a, T>>,
 }
 
 pub fn run<T: Real>(arguments: Arguments<Host>, pool: &Pool) -> Result<()> {
-    let Arguments { plan, trials: count, inputs, variables, pending, weights, records, .. } =
-        arguments;
-    let arrays =
-        among(variables.into_slice::<T>()?, count).zip(among(pending.into_slice()?, count));
-    let trial =
-        |(variables, pending)| Trial { variables, pending, weights: vec![], records: vec![] };
+    let Arguments {
+        plan, trials: count, inputs, variables, pending, shown, edges, records, ..
+    } = arguments;
+    let [variables, pending, shown] = [variables, pending, shown].map(|x| x.into_slice::<T>());
+    let arrays = among(variables?, count).zip(among(pending?, count)).zip(among(shown?, count));
+    let trial = |((variables, pending), shown)| Trial {
+        variables,
+        pending,
+        shown: T::share(shown),
+        edges: vec![],
+        records: vec![],
+    };
     let mut trials: Vec<_> = arrays.take(count).map(trial).collect();
-    for array in weights {
+    for array in edges.into_iter().flatten() {
         let shares = among(array.into_slice()?, count).map(T::share);
-        iter::zip(&mut trials, shares).for_each(|(trial, share)| trial.weights.push(share));
+        iter::zip(&mut trials, shares).for_each(|(trial, share)| trial.edges.push(share));
     }
     for (probe, array) in iter::zip(&plan.probes, records) {
-        let shares: Box<dyn Iterator<Item = Record<T>>> = match probe.kind {
-            Kind::Counts => Box::new(cleared::<i32>(array, count)?.map(Record::Counts)),
-            Kind::Spikes => Box::new(cleared::<u32>(array, count)?.map(Record::Spikes)),
-            Kind::Trace { variable, every } => {
-                Box::new(cleared::<T>(array, count)?.map(move |values| Record::Trace {
-                    variable,
-                    every: every as usize,
-                    values,
-                }))
-            }
-        };
+        let shares = records::records(probe, array, count)?;
         iter::zip(&mut trials, shares).for_each(|(trial, share)| trial.records.push(share));
     }
 
-    let blocks: usize = plan.populations.iter().map(|population| population.padded() / BLOCK).sum();
-    let parts = (blocks / LEAST_BLOCKS_FOR_A_THREAD).clamp(1, pool.threads());
+    let work = work_of_blocks(&plan, &inputs);
+    let parts = (work.iter().sum::<usize>() / LEAST_BLOCKS_FOR_A_THREAD)
+        .clamp(1, pool.threads().min(work.len()));
     let mut trials = trials.into_iter().enumerate();
     if parts > count {
         return trials.try_for_each(|(index, trial)| {
@@ -122,63 +107,128 @@ fn simulate<T: Real>(
     let (steps, first_step, seed) =
         ((pairs[STEPS_AT][0] as i32).max(0) as usize, integer(pairs[CLOCK_AT]), pairs[SEED_AT]);
 
-    let layouts = plan.populations.iter().flat_map(Population::timed);
+    let (layouts, columns) =
+        (plan.populations.iter().flat_map(Population::timed), inputs.columns.of(index)?);
     let recordings = iter::zip(layouts, iter::zip(&pairs[STARTS_AT..], &inputs.timed))
         .map(|(&layout, (&start, values))| {
-            Ok(Recording { layout, start: integer(start), values: values.of(index)? })
+            Ok(Recording { layout, start: integer(start), values: values.of(index)?, columns })
         })
         .collect::<Result<Vec<_>>>()?;
-    let mut plastic = trial.weights.into_iter();
+    let schedules = (inputs.schedules.iter())
+        .map(|own| {
+            own.as_ref()
+                .map(|[steps, ids]| Ok(Schedule { steps: steps.of(index)?, ids: ids.of(index)? }))
+                .transpose()
+        })
+        .collect::<Result<Vec<_>>>()?;
     let links = iter::zip(&plan.links, &inputs.matrices)
-        .map(|(projection, matrix)| Link::new(projection, matrix, index, &mut plastic))
+        .map(|(link, matrix)| Link::new(link, matrix, index))
         .collect::<Result<Vec<Link<T>>>>()?;
-    let activities =
-        [(); 2].map(|()| plan.populations.iter().map(Activity::new).collect::<Vec<_>>());
-    let constants = [inputs.scalars.of(index)?, inputs.rows.of(index)?];
-    let parts = cut(plan, parts, [trial.variables, trial.pending], constants, &recordings, seed)?;
+    let activities: Vec<_> =
+        plan.populations.iter().map(|x| Activity::new(x, trial.shown)).collect();
+    let mut edges = trial.edges.into_iter();
+    let rules = iter::zip(&plan.rules, &inputs.wirings)
+        .map(|(rule, wiring)| {
+            let variables = edges.by_ref().take(rule.variables).collect();
+            Rule::new((plan, rule), wiring, index, variables, &activities)
+        })
+        .collect::<Result<Vec<_>>>()?;
+    let (scalars, starts) =
+        (inputs.scalars.of(index)?, boundaries(&work_of_blocks(plan, inputs), parts));
+    let constants = [scalars, inputs.rows.of(index)?];
+    let mut parts =
+        cut(plan, &starts, [trial.variables, trial.pending], constants, &recordings, seed)?;
+    for Piece { population, neurons, visitors, .. } in parts.iter_mut().flatten() {
+        for rule in rules.iter().filter(|rule| rule.plan.target.population == *population) {
+            if !rule.plan.target.within(&neurons.range).is_empty() {
+                visitors.push(Visitor::new(rule, &neurons.range, scalars, first_step)?);
+            }
+        }
+    }
 
+    let probes = || iter::zip(&plan.probes, &trial.records);
     schedule(parts, steps + 1, &|round, part| {
         let step = first_step.wrapping_add(round as u64);
-        for piece in part {
-            let (population, activity) =
-                (piece.population, &activities[round % 2][piece.population]);
+        let last = Moment { step: step.wrapping_sub(1), now: round };
+        for &mut Piece { population, ref mut neurons, ref mut fired, ref mut visitors } in part {
+            let activity = &activities[population];
+            if round > 0 {
+                vectorized_widely(
+                    #[inline(always)]
+                    || {
+                        for link in links.iter().filter(|x| x.plan.target.population == population)
+                        {
+                            let sources = &activities[link.plan.source.population];
+                            link.deliver(Delivery { step: last.step, sources, neurons, fired });
+                        }
+                        for visitor in &mut *visitors {
+                            visitor.on_spikes(last, neurons);
+                        }
+                    },
+                );
+                let sample = Sample { population, neurons, first_step, done: round };
+                probes().for_each(|(probe, record)| sample.note_edges(probe, record, &rules));
+            }
+            if round == steps {
+                continue;
+            }
+            if let Some(schedule) = schedules[population] {
+                let slot = step as usize % neurons.rings[0].len();
+                schedule.add(step, &neurons.range, neurons.rings[0][slot]);
+            }
             vectorized_widely(
                 #[inline(always)]
                 || {
-                    for link in links.iter().filter(|link| link.target.population == population) {
-                        link.deliver(Delivery {
-                            step: step.wrapping_sub(1),
-                            activities: &activities[(round + 1) % 2],
-                            neurons: &mut piece.neurons,
-                            fired: &mut piece.fired,
-                        });
+                    for visitor in &mut *visitors {
+                        visitor.on_step(last, neurons);
                     }
-                    if round < steps {
-                        advance(&mut piece.neurons, activity, step);
-                    }
+                    advance(neurons, activity, step);
                 },
             );
-            for (probe, record) in iter::zip(&plan.probes, &trial.records) {
-                if round < steps && probe.group.population == population {
-                    note(probe, record, &piece.neurons, activity, round, first_step);
-                }
-            }
+            let sample = Sample { population, neurons, first_step, done: round + 1 };
+            probes()
+                .for_each(|(probe, record)| sample.note_neurons(probe, record, activity, columns));
         }
     });
     Ok(())
 }
 
-/// Gives each part an equal number of blocks.
+/// For each block of neurons of each population, about how long its step takes.
+fn work_of_blocks(plan: &Plan, inputs: &Inputs<Host>) -> Vec<usize> {
+    let mut work: Vec<_> = plan.populations.iter().map(|x| vec![1; x.padded() / BLOCK]).collect();
+    for (rule, wiring) in iter::zip(&plan.rules, &inputs.wirings) {
+        let (targets, own) = (rule.target.neurons(), &mut work[rule.target.population]);
+        let own = &mut own[targets.start / BLOCK..targets.end.div_ceil(BLOCK)];
+        let visited = wiring.entries() * usize::from(rule.hooks[ON_STEP].is_some());
+        let more = visited / own.len() / EDGES_FOR_A_BLOCK;
+        own.iter_mut().for_each(|block| *block += more);
+    }
+    work.concat()
+}
+
+/// The first neuron of each part, and the end of the last, such that they have equal work.
+fn boundaries(work: &[usize], parts: usize) -> Vec<usize> {
+    let (total, mut done) = (work.iter().sum::<usize>(), 0);
+    let ends: Vec<_> = (work.iter())
+        .map(|own| {
+            done += own;
+            done
+        })
+        .collect();
+    (0..=parts)
+        .map(|part| ends.partition_point(|&end| end <= part * total / parts) * BLOCK)
+        .collect()
+}
+
 fn cut<'a, T: Real>(
     plan: &'a Plan,
-    count: usize,
+    boundaries: &[usize],
     [variables, pending]: [&'a mut [T]; 2],
     [scalars, rows]: [&'a [T]; 2],
     recordings: &'a [Recording<T>],
     seed: [u32; 2],
 ) -> Result<Vec<Part<'a, T>>> {
-    let blocks: usize = plan.populations.iter().map(|population| population.padded() / BLOCK).sum();
-    let mut parts: Vec<_> = (0..count).map(|_| Vec::new()).collect();
+    let mut parts: Vec<_> = (1..boundaries.len()).map(|_| Vec::new()).collect();
     let (mut variables, mut pending, mut before) = (variables, pending, 0);
     for (index, population) in plan.populations.iter().enumerate() {
         let (padded, start) = (population.padded(), population.start);
@@ -187,7 +237,7 @@ fn cut<'a, T: Real>(
         };
         let mut own_variables = arrays(&mut variables, population.variables());
         let mut rings: Vec<_> = population.slots.iter().map(|&n| arrays(&mut pending, n)).collect();
-        let edge = |part: usize| (part * blocks / count * BLOCK).saturating_sub(before).min(padded);
+        let edge = |part: usize| boundaries[part].saturating_sub(before).min(padded);
         for (k, part) in parts.iter_mut().enumerate().filter(|(k, _)| edge(*k) < edge(k + 1)) {
             let range = edge(k)..edge(k + 1);
             let fronts =
@@ -202,12 +252,17 @@ fn cut<'a, T: Real>(
                 layers: population.layers.iter().map(|layer| (next(layer.len()), zeros)).collect(),
                 outputs: vec![zeros; population.program.outputs.len()],
                 key: [seed[0], seed[1].wrapping_add(population.stream)],
-                interpreter: Interpreter::new(population.compiled()?, |k| {
+                interpreter: Interpreter::new(population.program.compiled()?, |k| {
                     bytes_of(&scalars[start.scalars + k])
                 }),
                 range,
             };
-            part.push(Piece { population: index, neurons, fired: Vec::new() });
+            part.push(Piece {
+                population: index,
+                neurons,
+                fired: Vec::new(),
+                visitors: Vec::new(),
+            });
         }
         before += padded;
     }
@@ -224,7 +279,7 @@ fn advance<T: Real>(neurons: &mut Neurons<T>, activity: &Activity<T>, step: u64)
         neurons.advance(step, offset);
         let (first, spikes) =
             (neurons.range.start + offset, neurons.outputs[0].0.as_chunks::<64>().0);
-        for (word, spikes) in iter::zip(&activity.spikes[first / 64..], spikes) {
+        for (word, spikes) in iter::zip(&activity.spikes(step)[first / 64..], spikes) {
             let has_any = spikes.iter().fold(false, |any, &spike| any | (spike != T::zero()));
             let bits = if has_any { mask_where(spikes, |spike| spike != T::zero()) } else { 0 };
             // Most words stay zero, and other cores can then keep their copies.
@@ -232,43 +287,9 @@ fn advance<T: Real>(neurons: &mut Neurons<T>, activity: &Activity<T>, step: u64)
                 Relaxed::store(bits, word);
             }
         }
-        for (cells, Aligned(values)) in iter::zip(&activity.changes, &neurons.outputs[1..]) {
-            iter::zip(&cells[first..], values).for_each(|(cell, value)| value.store(cell));
-        }
-    }
-}
-
-fn note<T: Real>(
-    probe: &Probe,
-    record: &Record<T>,
-    neurons: &Neurons<T>,
-    activity: &Activity<T>,
-    round: usize,
-    first_step: u64,
-) {
-    let (mine, first, width) =
-        (probe.group.within(&neurons.range), probe.group.first, probe.width());
-    match *record {
-        Record::Counts(counts) => activity.for_each_spike(mine, |neuron| {
-            Relaxed::store(u32::load(&counts[neuron - first]) + 1, &counts[neuron - first]);
-        }),
-        Record::Spikes(words) => {
-            let Some(row) = words.chunks_exact(width).nth(round) else { return };
-            activity.for_each_spike(mine, |neuron| {
-                row[(neuron - first) / 32]
-                    .fetch_or(1 << ((neuron - first) % 32), Ordering::Relaxed);
-            });
-        }
-        Record::Trace { variable, every, values } => {
-            let passed = (first_step % every as u64) as usize + round + 1;
-            if passed.is_multiple_of(every)
-                && let Some(row) = values.chunks_exact(width).nth(passed / every - 1)
-            {
-                for neuron in mine {
-                    let value = neurons.variables[variable][neuron - neurons.range.start];
-                    value.store(&row[neuron - first]);
-                }
-            }
+        for (channel, Aligned(values)) in iter::zip(&activity.channels, &neurons.outputs[1..]) {
+            iter::zip(&channel.slot(step)[first..], values)
+                .for_each(|(cell, value)| value.store(cell));
         }
     }
 }

@@ -1,9 +1,8 @@
 //! Plans the persistent kernel's launch: a team of blocks for each trial that runs at a time.
 
-use std::iter;
-
+use super::array::Array;
 use super::codegen::{generate, sample_plan};
-use super::tables::{self, Array, Tables};
+use super::tables::{self, Tables};
 use crate::cuda::layout::engine::*;
 use crate::cuda::{Generated, Gpu, Grid, Kernel, Start, apply, source, twin};
 use crate::dtype::DType;
@@ -24,9 +23,11 @@ struct Parameters {
     scalars: Array,
     rows: Array,
     scales: Array,
+    columns: Array,
     variables: Array,
     pending: Array,
     sums: Array,
+    shown: Array,
     tables: DevicePointer,
     barriers: DevicePointer,
     scratch: DevicePointer,
@@ -35,9 +36,12 @@ struct Parameters {
     plane: u64,
     queue_capacity: u32,
     table_words: u32,
-    table_starts: [u32; 4],
+    table_starts: [u32; 8],
     populations: u32,
     rings: u32,
+    rules: u32,
+    samples: u32,
+    schedules: u32,
     scalar_count: u32,
     strips: u32,
     fan_log2: u32,
@@ -66,14 +70,21 @@ fn writer() -> Kernel {
 pub fn kernels() -> Vec<Kernel> {
     let mut kernels = vec![writer()];
     for real in DType::REALS {
-        let plan = Plan::read(sample_plan(real.cuda_name()).as_bytes()).expect("it is sound");
-        let generated = generate(&plan).0;
+        let [bare, whole] = [false, true].map(|is_whole| {
+            let plan = Plan::read(sample_plan(real.cuda_name(), is_whole).as_bytes());
+            generate(&plan.expect("it is sound")).text
+        });
         for warps in (WARPS_APART..=MOST_WARPS).step_by(WARPS_APART) {
             for (cached, width) in (0..3).flat_map(|cached| [(cached, 1), (cached, MOST_WIDTH)]) {
-                kernels.extend(
-                    [0, 1]
-                        .map(|is_alone| kernel(real, [cached, width, warps, is_alone], generated)),
-                );
+                // The features depend on no other choice, so they take turns.
+                kernels.extend([0, 1].map(|is_alone| {
+                    let is_whole = (warps / WARPS_APART + cached + is_alone) % 2 == 1;
+                    kernel(
+                        real,
+                        [cached, width, warps, is_alone],
+                        if is_whole { whole } else { bare },
+                    )
+                }));
             }
         }
     }
@@ -82,16 +93,8 @@ pub fn kernels() -> Vec<Kernel> {
 
 /// Enough for every task of a step in which all neurons fire.
 fn queue_capacity(arguments: &Arguments<Device>) -> usize {
-    let capacity = iter::zip(&arguments.plan.links, &arguments.inputs.matrices);
-    capacity
-        .map(|(projection, matrix)| {
-            let entries = matrix.rows.indices.width;
-            match projection.changes {
-                Some(_) => 2 * (entries / TASK) + projection.source.count + projection.target.count,
-                None => entries / TASK + entries / LONGEST_LOCAL_ROW,
-            }
-        })
-        .sum()
+    let entries = arguments.inputs.matrices.iter().map(|matrix| matrix.rows.others.width);
+    entries.map(|entries| entries / TASK + entries / LONGEST_LOCAL_ROW).sum()
 }
 
 /// How a team shares out its work.
@@ -112,11 +115,12 @@ impl Shape {
         let (populations, matrices) = (&arguments.plan.populations, &arguments.inputs.matrices);
         let strips =
             |strip| populations.iter().map(|each| each.size.div_ceil(strip)).sum::<usize>();
-        let entries: usize = matrices.iter().map(|matrix| matrix.rows.indices.width).sum();
+        let entries: usize = matrices.iter().map(|matrix| matrix.rows.others.width).sum();
+        let ruled: usize = arguments.inputs.wirings.iter().map(|wiring| wiring.entries()).sum();
         let rows: usize = matrices.iter().map(|matrix| matrix.rows.indptr.width - 1).sum();
 
         let wanted = if strips(WARP) <= MOST_WARPS { 1 } else { strips(NEURONS_FOR_A_BLOCK) };
-        let blocks = wanted.max(entries / ENTRIES_FOR_A_BLOCK).min(most_blocks);
+        let blocks = wanted.max((entries + ruled) / ENTRIES_FOR_A_BLOCK).min(most_blocks);
         let width = if strips(WARP) <= blocks * MOST_WARPS { 1 } else { MOST_WIDTH };
         // Spare warps deliver spikes while the others record them.
         let warps = (strips(WARP * width).div_ceil(blocks) + 1)
@@ -130,21 +134,24 @@ impl Shape {
 
 pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
     let Arguments { plan, trials, inputs, scratch, barriers, .. } = arguments;
-    let (real, (generated, routines)) = (plan.real, plan.generated.get_or_init(|| generate(plan)));
+    let (real, routines) = (plan.real, plan.generated.get_or_init(|| generate(plan)));
     let teams = MOST_TEAMS.min(*trials);
     let Shape { blocks: team_size, warps, width, lanes } =
         Shape::new(arguments, (gpu.multiprocessors() / teams).max(1));
-    let (tables, totals) = (Tables::new(arguments, routines, WARP * width), plan.totals());
+    let (tables, totals) = (Tables::new(arguments, routines, WARP * width)?, plan.totals);
 
     let (table_bytes, capacity) = (size_of_val(&tables.words[..]), queue_capacity(arguments));
-    let queue_at = tables.activity * real.size();
+    let queue_at = (tables.list_words * size_of::<u32>()).next_multiple_of(16);
     let team_bytes = queue_at + capacity * 16;
     ensure!(scratch.bytes() >= table_bytes + teams * team_bytes, "scratch is too small");
     ensure!(barriers.bytes() == teams * BARRIER_BYTES, "barriers must have a row for each team");
     ensure!(inputs.scales.width == 2 * totals.rings, "scales must have a pair for each ring");
     let planes = if real == DType::F64 { F64_PLANES } else { F32_PLANES };
     arguments.sums.expect(DType::U32, trials * planes * totals.pending * 2)?;
-    ensure!(capacity.max(tables.strips) < 1 << 31, "the network is too large for one GPU");
+    ensure!(
+        capacity.max(tables.strips).max(inputs.columns.width) < 1 << 31,
+        "the network is too large for one GPU"
+    );
 
     let most_variables = plan.populations.iter().map(|each| each.variables()).max().unwrap_or(0);
     let constants = (totals.scalars + 2 * totals.rings).next_multiple_of(4) * real.size();
@@ -166,9 +173,11 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
         scalars: Array::input(&inputs.scalars),
         rows: Array::input(&inputs.rows),
         scales: Array::input(&inputs.scales),
+        columns: Array::input(&inputs.columns),
         variables: Array::output(&arguments.variables, *trials),
         pending: Array::output(&arguments.pending, *trials),
         sums: Array::output(&arguments.sums, *trials),
+        shown: Array::output(&arguments.shown, *trials),
         tables: scratch.pointer(),
         barriers: barriers.pointer(),
         scratch: scratch.pointer().plus(table_bytes),
@@ -180,6 +189,9 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
         table_starts: tables.starts,
         populations: plan.populations.len() as u32,
         rings: totals.rings as u32,
+        rules: plan.rules.len() as u32,
+        samples: tables.samples as u32,
+        schedules: tables.schedules as u32,
         scalar_count: totals.scalars as u32,
         strips: tables.strips as u32,
         fan_log2: tables.fan.next_power_of_two().ilog2(),
@@ -192,7 +204,7 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
     let start = if team_size > 1 { Start::Together } else { Start::InOrder };
     gpu.launch_with(
         start,
-        kernel(real, [cached, width, warps, (*trials == 1).into()], *generated),
+        kernel(real, [cached, width, warps, (*trials == 1).into()], routines.text),
         grid,
         &parameters,
     )

@@ -1,7 +1,9 @@
 //! The engine on a GPU.
 
+mod array;
 mod codegen;
 mod launch;
+mod rules;
 mod tables;
 
 pub use launch::{kernels, run};

@@ -4,37 +4,21 @@ use std::iter;
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 
+use super::array::Array;
+use super::rules::{Rule, Rules};
+use crate::cuda::layout::engine::NONE;
 use crate::cuda::{Layout, Twin, apply, twin};
-use crate::ops::sim::arguments::{Arguments, Entries, Stack, Weights};
-use crate::ops::sim::plan::{self, Kind};
-use crate::xla::{Device, Output};
-
-#[apply(twin)]
-#[derive(Default, Pod, Zeroable)]
-pub struct Array {
-    address: u64,
-    /// In bytes, from one trial to the next.
-    stride: u64,
-}
-
-impl Array {
-    pub fn input(stack: &Stack<Device>) -> Self {
-        let stride = (stack.stride * stack.buffer.dtype().size()) as u64;
-        Self { address: stack.buffer.pointer().address() as u64, stride }
-    }
-
-    pub fn output(array: &Output<Device>, trials: usize) -> Self {
-        let stride = (array.bytes() / trials) as u64;
-        Self { address: array.pointer().address() as u64, stride }
-    }
-}
+use crate::error::Result;
+use crate::ops::sim::arguments::Arguments;
+use crate::ops::sim::plan::{self, Kind, Routines};
+use crate::ops::sim::population;
+use crate::xla::Device;
 
 #[apply(twin)]
 #[derive(Pod, Zeroable)]
 struct Population {
     variables_at: u64,
     rows_at: u64,
-    activity_at: u64,
     size: u32,
     padded: u32,
     first_strip: u32,
@@ -48,9 +32,11 @@ struct Population {
     links: u32,
     first_probe: u32,
     probes: u32,
-    unused: u32,
+    first_channel: u32,
+    unused: [u32; 2],
 }
 
+/// Or a channel.
 #[apply(twin)]
 #[derive(Pod, Zeroable)]
 struct Ring {
@@ -61,20 +47,34 @@ struct Ring {
 
 #[apply(twin)]
 #[derive(Pod, Zeroable)]
+struct Selection {
+    first: u32,
+    count: u32,
+    size: u32,
+    columns: u32,
+}
+
+impl From<population::Selection> for Selection {
+    fn from(population::Selection { group, size, columns }: population::Selection) -> Self {
+        let columns = columns.unwrap_or(NONE) as u32;
+        Self { first: group.first as u32, count: group.count as u32, size: size as u32, columns }
+    }
+}
+
+#[apply(twin)]
+#[derive(Pod, Zeroable)]
 struct Timed {
     values: Array,
     length: u64,
-    first: u32,
-    count: u32,
+    targets: Selection,
     width: u32,
     hold: u32,
 }
 
 const FIXED: u32 = 0;
-const ON_PRE: u32 = 1;
-const ON_POST: u32 = 2;
+const LISTED: u32 = 1;
 
-/// What a spike sets off in one projection.
+/// What a spike sets off in one projection: it is delivered, or listed for a rule.
 #[apply(twin)]
 #[derive(Default, Pod, Zeroable)]
 struct Link {
@@ -82,12 +82,8 @@ struct Link {
     indices: Array,
     weights: Array,
     delays: Array,
-    positions: Array,
-    bounds: [Array; 2],
-    sums_at: u64,
-    own_changes_at: u64,
-    other_changes_at: u64,
-    other_spikes_at: u64,
+    /// Its first sum, or its list.
+    at: u64,
     kind: u32,
     first: u32,
     count: u32,
@@ -100,6 +96,8 @@ struct Link {
     delay_step: u32,
     has_wide_delays: u32,
     longest_delay: u32,
+    sizes: u32,
+    unused: u32,
 }
 
 #[apply(twin)]
@@ -107,12 +105,33 @@ struct Link {
 struct Probe {
     record: Array,
     rows: u64,
+    neurons: Selection,
     kind: u32,
-    first: u32,
-    count: u32,
     variable: u32,
     every: u32,
     width: u32,
+}
+
+/// A probe of edges.
+#[apply(twin)]
+#[derive(Pod, Zeroable)]
+struct Sample {
+    record: Array,
+    values: Array,
+    rows: u64,
+    entries: u32,
+    every: u32,
+}
+
+#[apply(twin)]
+#[derive(Pod, Zeroable)]
+struct Schedule {
+    steps: Array,
+    ids: Array,
+    count: u32,
+    ring: u32,
+    size: u32,
+    unused: u32,
 }
 
 pub const TWINS: &[(&str, &Layout)] = &[
@@ -121,43 +140,42 @@ pub const TWINS: &[(&str, &Layout)] = &[
     ("Timed", Timed::LAYOUT),
     ("Link", Link::LAYOUT),
     ("Probe", Probe::LAYOUT),
+    ("Rule", Rule::LAYOUT),
+    ("Sample", Sample::LAYOUT),
+    ("Schedule", Schedule::LAYOUT),
 ];
 
 pub struct Tables {
     pub words: Vec<u64>,
-    /// In words, where the rings, the timed inputs, the links and the probes start.
-    pub starts: [u32; 4],
+    /// In words, where each table after the populations' starts. Channels follow the rings.
+    pub starts: [u32; 8],
     pub strips: usize,
-    /// The values on all activities, which are what plastic projections need to know of a step.
-    pub activity: usize,
+    /// Of u32, in all lists of spikes.
+    pub list_words: usize,
     /// The most links that a population has.
     pub fan: usize,
+    pub samples: usize,
+    pub schedules: usize,
 }
 
 impl Tables {
     /// A warp advances a `strip` of neurons at a time.
-    pub fn new(arguments: &Arguments<Device>, routines: &[usize], strip: usize) -> Self {
-        let plan = &arguments.plan;
-        let mut activities = vec![0];
-        for population in &plan.populations {
-            let changes = population.changes();
-            let rows = changes + usize::from(changes > 0);
-            activities.push(activities[activities.len() - 1] + rows * population.padded());
-        }
-        let (links, probes) = (links(arguments, &activities), probes(arguments));
+    pub fn new(arguments: &Arguments<Device>, routines: &Routines, strip: usize) -> Result<Self> {
+        let (plan, rules) = (&arguments.plan, Rules::new(arguments, &routines.of_rules)?);
+        let (links, (probes, samples)) = (links(arguments, &rules.rules), probes(arguments));
 
-        let (mut populations, mut rings) = (vec![], vec![]);
+        let (mut populations, mut rings, mut channels, mut schedules) =
+            (vec![], vec![], vec![], vec![]);
         let (mut strips, mut first_link, mut first_probe) = (0, 0, 0);
         for (index, population) in plan.populations.iter().enumerate() {
             let (start, padded) = (population.start, population.padded() as u32);
             populations.push(Population {
                 variables_at: start.variables as u64,
                 rows_at: start.rows as u64,
-                activity_at: activities[index] as u64,
                 size: population.size as u32,
                 padded,
                 first_strip: strips as u32,
-                routine: routines[index] as u32,
+                routine: routines.of_populations[index] as u32,
                 stream: population.stream,
                 variables: population.variables() as u32,
                 first_scalar: start.scalars as u32,
@@ -167,37 +185,63 @@ impl Tables {
                 links: links[index].len() as u32,
                 first_probe: first_probe as u32,
                 probes: probes[index].len() as u32,
-                unused: 0,
+                first_channel: (plan.totals.rings + start.channels) as u32,
+                unused: [0; 2],
             });
-            rings.extend(population.slots.iter().enumerate().map(|(k, &slots)| Ring {
-                at: population.ring_start(k) as u64,
-                mask: slots as u32 - 1,
-                padded,
+            let ring =
+                |at: usize, slots: usize| Ring { at: at as u64, mask: slots as u32 - 1, padded };
+            rings.extend(
+                iter::zip(0.., &population.slots).map(|(k, &n)| ring(population.ring_start(k), n)),
+            );
+            channels.extend(
+                iter::zip(0.., &population.shown)
+                    .map(|(k, &n)| ring(population.channel_start(k), n)),
+            );
+            schedules.extend(arguments.inputs.schedules[index].iter().map(|[steps, ids]| {
+                Schedule {
+                    steps: Array::input(steps),
+                    ids: Array::input(ids),
+                    count: steps.width as u32,
+                    ring: start.rings as u32,
+                    size: population.size as u32,
+                    unused: 0,
+                }
             }));
             strips += population.size.div_ceil(strip);
             first_link += links[index].len();
             first_probe += probes[index].len();
         }
 
-        let layouts = plan.populations.iter().flat_map(plan::Population::timed);
+        let layouts = plan.populations.iter().flat_map(population::Population::timed);
         let timed = iter::zip(layouts, &arguments.inputs.timed).map(|(layout, values)| Timed {
             values: Array::input(values),
             length: (values.width / layout.width()) as u64,
-            first: layout.first as u32,
-            count: layout.count as u32,
+            targets: layout.targets.into(),
             width: layout.width() as u32,
             hold: layout.hold,
         });
         let mut words = Vec::new();
         append(&mut words, &populations);
         let starts = [
-            append(&mut words, &rings),
+            append(&mut words, &[rings, channels].concat()),
             append(&mut words, &timed.collect::<Vec<_>>()),
             append(&mut words, &links.concat()),
             append(&mut words, &probes.concat()),
+            append(&mut words, &rules.rules),
+            append(&mut words, &rules.operands),
+            append(&mut words, &samples),
+            append(&mut words, &schedules),
         ];
-        let fan = links.iter().map(Vec::len).max().unwrap_or(0);
-        Self { words, starts, strips, activity: activities[activities.len() - 1], fan }
+        let (fan, list_words) = (links.iter().map(Vec::len).max().unwrap_or(0), rules.list_words);
+        Ok(Self {
+            words,
+            starts,
+            strips,
+            list_words,
+            fan,
+            samples: samples.len(),
+            schedules: schedules.len(),
+        })
     }
 }
 
@@ -210,87 +254,74 @@ fn append<T: Pod>(words: &mut Vec<u64>, table: &[T]) -> u32 {
 }
 
 /// For each population.
-fn links(arguments: &Arguments<Device>, activities: &[usize]) -> Vec<Vec<Link>> {
+fn links(arguments: &Arguments<Device>, rules: &[Rule]) -> Vec<Vec<Link>> {
     let plan = &arguments.plan;
-    let (mut links, mut plastic) =
-        (vec![Vec::new(); plan.populations.len()], arguments.weights.iter());
-    for (projection, matrix) in iter::zip(&plan.links, &arguments.inputs.matrices) {
-        let (ends, target) = (
-            [projection.source, projection.target],
-            &plan.populations[projection.target.population],
-        );
-        let from = |end: usize, entries: &Entries<Device>| Link {
-            indptr: Array::input(&entries.indptr),
-            indices: Array::input(&entries.indices),
-            delays: Array::input(&matrix.delays),
-            sums_at: (target.ring_start(projection.ring) + projection.target.first) as u64,
-            first: ends[end].first as u32,
-            count: ends[end].count as u32,
-            others: ends[1 - end].count as u32,
-            entries: entries.indices.width as u32,
-            ring: (target.start.rings + projection.ring) as u32,
-            mask: target.slots[projection.ring] as u32 - 1,
+    let mut links = vec![Vec::new(); plan.populations.len()];
+    for (link, matrix) in iter::zip(&plan.links, &arguments.inputs.matrices) {
+        let [source, target] =
+            [link.source, link.target].map(|end| &plan.populations[end.population]);
+        let (rows, first_channel) = (&matrix.rows, plan.totals.rings + source.start.channels);
+        links[link.source.population].push(Link {
+            indptr: Array::input(&rows.indptr),
+            indices: Array::input(&rows.others),
+            weights: Array::input(&matrix.weights),
+            delays: Array::input(&rows.delays),
+            at: (target.ring_start(link.ring) + link.target.first) as u64,
+            kind: FIXED,
+            first: link.source.first as u32,
+            count: link.source.count as u32,
+            others: link.target.count as u32,
+            entries: rows.others.width as u32,
+            ring: (target.start.rings + link.ring) as u32,
+            mask: target.slots[link.ring] as u32 - 1,
             padded: target.padded() as u32,
-            delay_step: (matrix.delays.width > 1).into(),
-            has_wide_delays: (matrix.delays.buffer.dtype().size() == 2).into(),
-            longest_delay: projection.longest_delay as u32,
-            ..Link::default()
-        };
-        match &matrix.weights {
-            Weights::Fixed(weights) => links[ends[0].population].push(Link {
-                kind: FIXED,
-                weights: Array::input(weights),
-                weight_step: (weights.width > 1).into(),
-                ..from(0, &matrix.rows)
-            }),
-            Weights::Plastic(rule) => {
-                let weights = plastic.next().expect("each plastic projection has weights");
-                let changes = projection.changes.expect("it is plastic");
-                // A activity's first row is the spikes.
-                let row_at = |end: usize, row: usize| {
-                    let population = ends[end].population;
-                    let row = row * plan.populations[population].padded();
-                    (activities[population] + row + ends[end].first) as u64
-                };
-                for (end, kind, entries) in [(0, ON_PRE, &matrix.rows), (1, ON_POST, &rule.columns)]
-                {
-                    links[ends[end].population].push(Link {
-                        kind,
-                        weights: Array::output(weights, arguments.trials),
-                        weight_step: 1,
-                        positions: Array::input(&rule.positions),
-                        bounds: rule.bounds.each_ref().map(Array::input),
-                        own_changes_at: row_at(end, 1 + changes[end]),
-                        other_changes_at: row_at(1 - end, 1 + changes[1 - end]),
-                        other_spikes_at: row_at(1 - end, 0),
-                        ..from(end, entries)
-                    });
-                }
-            }
+            weight_step: (matrix.weights.width > 1).into(),
+            delay_step: (rows.delays.width > 1).into(),
+            has_wide_delays: (rows.delays.buffer.dtype().size() == 2).into(),
+            longest_delay: link.longest_delay as u32,
+            sizes: source.sizes.map_or(NONE, |channel| first_channel + channel) as u32,
+            unused: 0,
+        });
+    }
+    for (rule, own) in iter::zip(&plan.rules, rules) {
+        // Each end's spikes set off the hook of the same number.
+        for (end, group) in [rule.source, rule.target].into_iter().enumerate() {
+            links[group.population].extend(rule.hooks[end].as_ref().map(|_| Link {
+                at: own.lists_at[end],
+                kind: LISTED,
+                first: group.first as u32,
+                count: group.count as u32,
+                mask: own.masks[end],
+                ..Link::default()
+            }));
         }
     }
     links
 }
 
-/// For each population.
-fn probes(arguments: &Arguments<Device>) -> Vec<Vec<Probe>> {
-    let mut probes = vec![Vec::new(); arguments.plan.populations.len()];
-    for (probe, record) in iter::zip(&arguments.plan.probes, &arguments.records) {
-        let (kind, variable, every) = match probe.kind {
-            Kind::Counts => (0, 0, 1),
-            Kind::Spikes => (1, 0, 1),
-            Kind::Trace { variable, every } => (2, variable as u32, every),
-        };
-        probes[probe.group.population].push(Probe {
-            record: Array::output(record, arguments.trials),
-            rows: (record.len() / arguments.trials / probe.width()) as u64,
-            kind,
-            first: probe.group.first as u32,
-            count: probe.group.count as u32,
-            variable,
-            every,
-            width: probe.width() as u32,
-        });
+/// Those of each population, and those of edges.
+fn probes(arguments: &Arguments<Device>) -> (Vec<Vec<Probe>>, Vec<Sample>) {
+    let Arguments { plan, trials, inputs, edges, records, .. } = arguments;
+    let (mut probes, mut samples) = (vec![Vec::new(); plan.populations.len()], Vec::new());
+    for (probe, array) in iter::zip(&plan.probes, records) {
+        let (record, width) = (Array::output(array, *trials), inputs.width_of(probe));
+        let (rows, width) = ((array.len() / trials / width.max(1)) as u64, width as u32);
+        match *probe {
+            plan::Probe::Neurons { selection, kind } => {
+                let (kind, variable, every) = match kind {
+                    Kind::Counts => (0, 0, 1),
+                    Kind::Spikes => (1, 0, 1),
+                    Kind::Trace { variable, every } => (2, variable as u32, every),
+                };
+                let own =
+                    Probe { record, rows, neurons: selection.into(), kind, variable, every, width };
+                probes[selection.group.population].push(own);
+            }
+            plan::Probe::Edges { rule, variable, every } => {
+                let values = Array::output(&edges[rule][variable], *trials);
+                samples.push(Sample { record, values, rows, entries: width, every });
+            }
+        }
     }
-    probes
+    (probes, samples)
 }

@@ -1,0 +1,95 @@
+"""Compiles the functions of a plan into the programs of `src/ops/sim/plan.rs`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_ops._program.compiler import Compiler, Program
+from jax_ops._program.program import TooLong, Uncompilable, Value
+from jax_ops._program.random import compiled_poisson
+from jax_ops._program.trace import Fixed
+from jax_ops._program.words import from_words, to_words
+from jax_ops._sim.dynamics import Dynamics
+from jax_ops._sim.edges import NOW, STAMP, brought_up, visited
+from jax_ops._sim.lower import Cells, Events, RuleLink
+from jax_ops._sim.model.inputs import Timed
+from jax_ops._sim.model.rules import Key, Rule
+from jax_ops._sim.recorders import tallied
+
+# The number of an end among its population's and one of its channels, or None for the spike's size.
+Channel = tuple[int, str] | None
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Uncompilable as error:
+        kind = ValueError if isinstance(error, TooLong) else NotImplementedError
+        raise kind(f"run {error}; scan over the network's step instead") from None
+
+
+def _fixed(array: jax.Array) -> Fixed:
+    return Fixed(array, is_row=array.ndim > 0)
+
+
+def program_of_cells(
+    platform: str, cells: Cells, carried: Any, rings: list[str], channels: list[Channel]
+) -> Program:
+    """`carried` are its variables, their residues and its tallies."""
+    real, (arrays, tree) = cells.dynamics.dtype, jax.tree.flatten(carried)
+    models = cells.dynamics.neuron, *(end.rule for end in cells.dynamics.ends if end.names)
+    user = " or ".join(dict.fromkeys(type(model).__name__ for model in models))
+    compiler = Compiler(platform, user, word=real)
+
+    def read(signal: Events | list[Timed] | None) -> Value | None:
+        if not isinstance(signal, Events):
+            return compiler.input(real) if signal else None
+        mean: Value | Fixed = _fixed(signal.mean)
+        if signal.rates:
+            mean = compiler.call(lambda mean, rate: mean * rate, mean, compiler.input(real))
+        return compiled_poisson(compiler, compiler.random(signal.stream), mean)
+
+    def advance(dynamics: Dynamics, words: list[Any], *inputs: Any) -> tuple[list[Any], list[Any]]:
+        before = (from_words([word], x.dtype) for word, x in zip(words, arrays, strict=True))
+        variables, residues, tallies = jax.tree.unflatten(tree, before)
+        variables, residues, fired, shown = dynamics.advance(variables, residues, *inputs)
+        after = jax.tree.leaves((variables, residues, tallied(tallies, fired)))
+        outputs = [fired if x is None else shown[x[0]][x[1]] for x in (None, *channels)]
+        return [to_words(x, real)[0] for x in after], outputs
+
+    words = [compiler.state(real) for _ in arrays]
+    arrivals = {name: compiler.input(real) for name in rings}
+    signals, draws = list(map(read, cells.signals)), list(map(compiler.random, cells.draw_streams))
+    given = jax.tree.map(_fixed, cells.dynamics), words, arrivals, signals, draws
+    with _explained():
+        return compiler.finish(*compiler.call(advance, *given))
+
+
+def program_of_hook(
+    platform: str, link: RuleLink, hook: str
+) -> tuple[Program, list[Key], list[Key]]:
+    """Also what it reads and writes. A last output is what it delivers."""
+    scheme, visit = link.scheme, dict(link.scheme.visits)[hook]
+    is_lazy = scheme.is_lazy and scheme.decaying_on_edges[0] in visit.writes
+    reads, writes = [*visit.reads, *[NOW, STAMP] * is_lazy], [*visit.writes, *[STAMP] * is_lazy]
+    compiler = Compiler(platform, f"{type(link.rule).__name__}.{hook}", word=scheme.dtype)
+
+    def run(rule: Rule, words: list[Any]) -> list[Any]:
+        values = dict(zip(reads, words, strict=True))
+        if is_lazy:
+            values |= {key: from_words([values[key]], np.dtype(np.int32)) for key in (NOW, STAMP)}
+            values = brought_up(rule, scheme, values, values[NOW])
+        changes, term = visited(rule, scheme, hook, values)
+        results = [(values | changes)[key] for key in writes] + [term] * (
+            hook in dict(link.synapses)
+        )
+        return [to_words(x, scheme.dtype)[0] for x in results]
+
+    words = [compiler.input(scheme.dtype) for _ in reads]
+    with _explained():
+        outputs = compiler.call(run, jax.tree.map(_fixed, link.rule), words)
+        return compiler.finish([], outputs), reads, writes

@@ -1,0 +1,65 @@
+//! What a population shows the others.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+
+use crate::ops::sim::population::Population;
+use crate::real::Real;
+use crate::simd::for_each_bit;
+use crate::xla::Relaxed;
+
+pub struct Channel<'a, T: Real> {
+    pub cells: &'a [T::Cell],
+    padded: usize,
+    mask: usize,
+}
+
+impl<'a, T: Real> Channel<'a, T> {
+    #[inline(always)]
+    pub fn slot(&self, step: u64) -> &'a [T::Cell] {
+        &self.cells[(step as usize & self.mask) * self.padded..][..self.padded]
+    }
+}
+
+pub struct Activity<'a, T: Real> {
+    /// For even and for odd steps.
+    spikes: [Vec<AtomicU64>; 2],
+    pub channels: Vec<Channel<'a, T>>,
+    pub sizes: Option<usize>,
+}
+
+impl<'a, T: Real> Activity<'a, T> {
+    pub fn new(population: &Population, shown: &'a [T::Cell]) -> Self {
+        let padded = population.padded();
+        let channel = |(k, &slots): (usize, &usize)| {
+            let cells = &shown[population.channel_start(k)..][..slots * padded];
+            Channel { cells, padded, mask: slots - 1 }
+        };
+        Self {
+            spikes: [(); 2].map(|()| (0..padded / 64).map(|_| AtomicU64::new(0)).collect()),
+            channels: population.shown.iter().enumerate().map(channel).collect(),
+            sizes: population.sizes,
+        }
+    }
+
+    #[inline(always)]
+    pub fn spikes(&self, step: u64) -> &[AtomicU64] {
+        &self.spikes[step as usize % 2]
+    }
+
+    #[inline(always)]
+    pub fn for_each_spike(&self, step: u64, neurons: Range<usize>, mut visit: impl FnMut(usize)) {
+        let words = &self.spikes(step)[..neurons.end.div_ceil(64)];
+        for (word, bits) in words.iter().enumerate().skip(neurons.start / 64) {
+            for_each_bit(
+                u64::load(bits),
+                #[inline(always)]
+                |bit| {
+                    if neurons.contains(&(word * 64 + bit)) {
+                        visit(word * 64 + bit);
+                    }
+                },
+            );
+        }
+    }
+}
