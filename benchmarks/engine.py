@@ -18,22 +18,28 @@ from jax_ops import sim
 STEPS = 10_000
 
 
-def _engine(neurons: int) -> Callable[[], Any]:
-    matrices, start, expected = drawn(neurons)
+def coba_in_sim(neurons: int) -> tuple[sim.Network, dict[str, Any]]:
+    """Also the values that it starts from."""
+    matrices, start, _ = drawn(neurons)
     network, _ = coba_sim.coba(jax.random.key(0), neurons)
     projections = [
         projection.replace(W=jo.CSR.from_scipy_sparse(W).with_data(projection.W.data))
         for projection, W in zip(network.projections, matrices, strict=True)
     ]
-    network = network.replace(projections=projections)
-    state = network.init(values={"cells": {"v": start.v, "ge": start.ge, "gi": start.gi}})
+    values = {"cells": {"v": start.v, "ge": start.ge, "gi": start.gi}}
+    return network.replace(projections=projections), values
+
+
+def _engine(neurons: int) -> Callable[[], Any]:
+    network, values = coba_in_sim(neurons)
+    state = network.init(values=values)
     early, _ = network.run(state, EXACT_STEPS)
-    check_close(early.variables["cells"]["v"], np.asarray(expected.v), 1e-3)
+    check_close(early.variables["cells"]["v"], np.asarray(drawn(neurons)[2].v), 1e-3)
     return partial(network.run, state, STEPS, sim.Counts(network.populations[0]))
 
 
-def _brian2(neurons: int, brian2: Any) -> list[Any]:
-    matrices, start, _ = drawn(neurons)
+def coba_in_brian2(neurons: int, brian2: Any, more: str = "", on_reset: str = "") -> Any:
+    """Its neurons, with more equations and statements."""
     equations = """
         dv/dt = (-60 - v - ge * v + gi * (-80 - v) + 20) / (20 * ms) : 1 (unless refractory)
         dge/dt = -ge / (5 * ms) : 1
@@ -41,14 +47,22 @@ def _brian2(neurons: int, brian2: Any) -> list[Any]:
     """
     cells = brian2.NeuronGroup(
         neurons,
-        equations,
+        equations + more,
         method="euler",
         threshold="v > -50",
-        reset="v = -60",
+        reset="v = -60" + on_reset,
         refractory=5 * brian2.ms,
     )
-    cells.v, cells.ge, cells.gi = map(np.asarray, start[:3])
-    return [cells, *in_brian2.connected(cells, matrices, ("ge += 0.6", "gi += 6.7"))]
+    cells.v, cells.ge, cells.gi = map(np.asarray, drawn(neurons)[1][:3])
+    return cells
+
+
+def _brian2(neurons: int, brian2: Any) -> list[Any]:
+    cells, effects = (
+        coba_in_brian2(neurons, brian2),
+        [{"on_pre": "ge += 0.6"}, {"on_pre": "gi += 6.7"}],
+    )
+    return [cells, *in_brian2.connected(cells, drawn(neurons)[0], effects)]
 
 
 def _trial(neurons: int, unroll: int) -> Trial:

@@ -58,7 +58,7 @@ def _brian2(brian2: Any) -> list[Any]:
         refractory=3 * brian2.ms,
     )
     cells.set_states(_start() | {"h": 1})
-    effects = [f"{name} += {weight}" for name, weight in WEIGHTS.items()]
+    effects = [{"on_pre": f"{name} += {weight}"} for name, weight in WEIGHTS.items()]
     return [cells, *in_brian2.connected(cells, drawn(NEURONS)[0], effects)]
 
 

@@ -19,13 +19,13 @@ from benchmarks.harness import Contender, SelfTimed
 Model = Callable[[Any], list[Any]]
 
 
-def connected(cells: Any, matrices: Sequence[Any], effects: Sequence[str]) -> Iterator[Any]:
-    """The matrices' rows are the neurons, one after another."""
+def connected(cells: Any, matrices: Sequence[Any], effects: Sequence[Any]) -> Iterator[Any]:
+    """The matrices' rows are the neurons, one after another. Effects are keywords of `Synapses`."""
     import brian2
 
     first = 0
     for W, effect in zip(matrices, effects, strict=True):
-        synapses, edges = brian2.Synapses(cells, cells, on_pre=effect), scipy.sparse.coo_array(W)
+        synapses, edges = brian2.Synapses(cells, cells, **effect), scipy.sparse.coo_array(W)
         synapses.connect(i=edges.row + first, j=edges.col)
         first += W.shape[0]
         yield synapses

@@ -1,7 +1,7 @@
 """The COBA network of `examples/coba.py`, with each library delivering its spikes."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -29,6 +29,7 @@ def _by_scipy(g: Any, spikes: jax.Array, W: Any) -> Any:
     return g + np.asarray(spikes) @ W
 
 
+@lru_cache(1)
 def drawn(neurons: int) -> tuple[list[Any], coba.State, coba.State]:
     """The two SciPy matrices, the start, and the state that SciPy reaches in `EXACT_STEPS`."""
     rng = np.random.default_rng(0)

@@ -26,6 +26,7 @@ from jax_ops._sim.model.plasticity import (
 from jax_ops._sim.model.population import Group, Population
 from jax_ops._sim.model.probes import Counts, Spikes, Trace, Weights
 from jax_ops._sim.model.projection import Projection
+from jax_ops._sim.model.record import Record
 from jax_ops._sim.model.rules import Decaying, Rule
 from jax_ops._sim.model.sources import PoissonSource, SpikeSource
 from jax_ops._sim.model.state import State
@@ -63,6 +64,7 @@ __all__ = [
     "PoissonSource",
     "Population",
     "Projection",
+    "Record",
     "Relay",
     "Reservoir",
     "RewardSTDP",

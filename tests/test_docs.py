@@ -6,10 +6,11 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jax_ops as jo
 from docs import make_reference
-from tests.support import assert_equal
+from tests.support import assert_close, assert_equal
 
 ROOT = Path(__file__).parent.parent
 
@@ -70,6 +71,26 @@ def test_synapses_example():
 
 def test_simulation_example():
     assert 15 < run_examples("docs/simulation.md")["counts"].mean() < 30
+
+
+def test_rule_examples():
+    names = run_examples("docs/rules.md", 3, sim=jo.sim, np=np, jax=jax, jnp=jnp)
+    assert_close(names["weights"][:, 0], np.array([0.5, 0.5, 0.5 + 0.005 * np.exp(-10 / 20)]), 1e-6)
+    source, neuron = names["source"], jo.sim.LI(tau=1)
+    a, b = (
+        jo.sim.Population("a", 1, neuron, {"own": names["Saturating"](tau=np.inf)}),
+        jo.sim.Population("b", 1, neuron),
+    )
+    links = [
+        jo.sim.Projection(source, a, np.array([[50.0]])),
+        jo.sim.Projection(a, b, np.array([[2.0]]), plasticity=names["Graded"]()),
+    ]
+    network = jo.sim.Network([source, a, b], links, [jo.sim.Constant(a, 1)])
+    after = network.run(network.init(), 500)[0].variables
+    v = after["a"]["v"]
+    assert_close(
+        (v * (1 + jax.nn.sigmoid(v / 20)), after["b"]["v"]), (np.ones(1), 2 * np.tanh(v)), 1e-4
+    )
 
 
 def test_integrator_example():

@@ -15,7 +15,6 @@ from jax_ops._sim.model.probes import (
     Probe,
     bytes_of,
     layout_of,
-    presented,
     recorded,
     rows_of,
     stride_of,
@@ -26,6 +25,9 @@ from jax_ops._sim.runner import Runner
 CHUNK_SECONDS = 0.5
 CHUNK_BYTES = 2**25
 MAX_CHUNK_STEPS = 2**20
+
+# From the state in which some steps started, and each probe's array, to what the user gets.
+Presenter = Callable[[State, list[Any]], Any]
 
 
 class Interrupted(KeyboardInterrupt):
@@ -90,37 +92,39 @@ def simulate(
     state: State,
     steps: int,
     probes: tuple[Probe, ...],
-    tree: Any,
+    present: Presenter,
     on_chunk: Callable[[State, Any], object] | None,
     progress: bool,
 ) -> tuple[State, Any]:
     from tqdm import tqdm  # Here, to keep the import of the package quick.
 
     capacity = min(1 << steps.bit_length(), MAX_CHUNK_STEPS)
-    while capacity > 1 and bytes_of(probes, capacity, state) > CHUNK_BYTES:
+    # One row of each record is needed for any chunk, however large it is.
+    while bytes_of(probes, capacity, state) > bytes_of(probes, 1, state) + CHUNK_BYTES:
         capacity //= 2
     is_sized = bytes_of(probes, capacity, state) > 0
     stores = [_Store(probe, 0 if on_chunk else steps, state) for probe in probes]
-    first, done, length = state.steps_run, 0, 8
+    first, done, length = state, 0, 8
     bar = tqdm(total=steps, unit="step", unit_scale=True, disable=not progress)
     with bar, _deferred_interrupt() as pressed:
         while done < steps and not pressed.is_set():
             length, start = min(length, capacity, steps - done), time.perf_counter()
-            chunk = runner.run(state, length, probes, capacity * is_sized)
+            before, chunk = state, runner.run(state, length, probes, capacity * is_sized)
             state, arrays = jax.block_until_ready(chunk)
             seconds = time.perf_counter() - start
             pairs = zip(probes, map(np.asarray, arrays), strict=True)
-            pieces = [recorded(probe, x, length, first + done).copy() for probe, x in pairs]
+            pieces = [recorded(probe, x, length, before.steps_run).copy() for probe, x in pairs]
             for store, piece in zip(stores, pieces, strict=True):
                 store.add(piece)
             if on_chunk:
-                on_chunk(state, tree.unflatten(list(map(presented, probes, pieces))))
+                on_chunk(state, present(before, pieces))
             bar.update(length)
             done += length
             length = max(int(length * min(CHUNK_SECONDS / seconds, 64)), 1)
-    records = tree.unflatten(
-        None if on_chunk and not isinstance(probe, Counts) else presented(probe, store.filled())
-        for probe, store in zip(probes, stores, strict=True)
+    are_kept = [not on_chunk or isinstance(probe, Counts) for probe in probes]
+    records = present(
+        first,
+        [x.filled() if is_kept else None for x, is_kept in zip(stores, are_kept, strict=True)],
     )
     if pressed.is_set():
         raise Interrupted(state, records, done)

@@ -14,7 +14,6 @@ from jax_ops._sim.model.clock import Clock, Variables
 from jax_ops._sim.model.neurons import Drive, Neuron, alike, joined
 from jax_ops._sim.model.node import Node, finite_or_nan, static
 from jax_ops._sim.model.noise import Draws, normal, ornstein_uhlenbeck
-from jax_ops._sim.model.rules import Decaying
 from jax_ops._sim.model.synapses import Conductance, Delta, Exponential, Synapse, variable_names
 
 
@@ -94,7 +93,14 @@ class Dynamics(Node):
         return {k: nan_unless(is_valid, x) if is_float(x) else x for k, x in variables.items()}
 
     def keeps_residues(self, variables: Variables) -> list[str]:
-        return [] if self.is_fine is None else [k for k, x in variables.items() if is_float(x)]
+        if self.is_fine is None:
+            return self._creeping()
+        return [name for name, x in variables.items() if is_float(x)]
+
+    def _creeping(self) -> list[str]:
+        """The variables that keep residues even if steps are not fine."""
+        names = (end.names.get(key) for end in self.ends for key in end.scheme.creeping)
+        return [name for name in names if name and self.dtype == np.float32]
 
     def advance(
         self,
@@ -138,7 +144,8 @@ class Dynamics(Node):
         left = dict(residues)
         for name, lack in lacks.items():
             # More than a few roundings is none of this value's, which was replaced or is infinite.
-            is_own = (jnp.abs(lack) < 2.0**-20 * jnp.abs(after[name])) & (self.is_fine > 0)
+            is_own = jnp.abs(lack) < 2.0**-20 * jnp.abs(after[name])
+            is_own &= name in self._creeping() or self.is_fine > 0
             rounded, lack = after[name], jnp.where(is_own, lack, 0)
             after[name] = rounded + lack
             left[name] = jax.lax.stop_gradient(jnp.where(is_own, lack - (after[name] - rounded), 0))
@@ -168,7 +175,7 @@ class Dynamics(Node):
 
         early, late = dict[str, Any](), dict[str, Any]()
         for end in self.ends:
-            sooner, later = end.advance(before, after, fired, self._relaxed)
+            sooner, later = end.advance(before, after, fired)
             early, late = early | sooner, late | later
         return after | late, (fired, early)
 
@@ -180,7 +187,7 @@ class Dynamics(Node):
         if isinstance(synapse, Exponential):
             value, rate = state["value"] + amount, 1 / synapse.tau
             drive = synapse.drive(value * self.clock.held(rate, self.neuron.leak_rate()))
-            return {"value": self._decayed(value, rate, self.clock)}, drive
+            return {"value": self._decayed(value, rate)}, drive
         result = synapse.update(dict(state), amount, dict(neuron), self.clock)
         if not (_is_step(result, state) and isinstance(result[1], Drive)):
             raise TypeError(
@@ -191,17 +198,12 @@ class Dynamics(Node):
             check_synapse(synapse, state, neuron, self.clock, self.dtype)
         return result
 
-    def _relaxed(self, value: Any, decaying: Decaying) -> Any:
-        clock = Clock(self.clock.dt, "exact")
-        return self._decayed(value, 1 / jnp.asarray(decaying.tau, self.dtype), clock, decaying.rest)
-
-    def _decayed(self, value: Any, rate: Any, clock: Clock, rest: Any = 0.0) -> Any:
-        plain = rest + (value - rest) * clock.decay(rate)
+    def _decayed(self, value: Any, rate: Any) -> Any:
+        plain = value * self.clock.decay(rate)
         if self.is_fine is None:
             return plain
         # A factor so near 1 has too few digits of the rate.
-        fine = value - (value - rest) * (rate * clock.span(rate))
-        return jnp.where(self.is_fine > 0, fine, plain)
+        return jnp.where(self.is_fine > 0, value - value * (rate * self.clock.span(rate)), plain)
 
     def _updated(
         self, neuron: Neuron, before: Variables, drive: Drive, words: list[Any]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ops._sim.ends import first_value, gated, size_of
+from jax_ops._sim.ends import first_value, gated, relaxed, size_of
 from jax_ops._sim.model.rules import WEIGHT, Key, Rule, Values, declared
 from jax_ops._sim.model.scheme import SPIKE, Scheme, edge_name
 from jax_ops._sim.model.state import State
@@ -45,11 +45,8 @@ def visited_if(
 
 def decayed(rule: Rule, scheme: Scheme, values: Values) -> Values:
     """For one step."""
-    starts, after = declared(rule, scheme.clock), dict(values)
-    for key in scheme.decaying_on_edges:
-        (tau, rest), x = starts[key], values[key]
-        after[key] = x + (x - rest) * jnp.expm1(-scheme.clock.dt / jnp.asarray(tau, scheme.dtype))
-    return after
+    starts = declared(rule, scheme.clock)
+    return values | {k: relaxed(values[k], starts[k], scheme) for k in scheme.decaying_on_edges}
 
 
 def brought_up(rule: Rule, scheme: Scheme, values: Values, now: Any) -> Values:

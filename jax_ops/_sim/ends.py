@@ -1,6 +1,5 @@
 """The part of a rule that runs on each neuron at one end of its projection."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,6 +15,12 @@ from jax_ops._surrogate import with_slope
 
 def first_value(declaration: Any) -> Any:
     return declaration.rest if isinstance(declaration, Decaying) else declaration
+
+
+def relaxed(value: Any, decaying: Decaying, scheme: Scheme) -> Any:
+    """After one step. A factor so near 1 would have too few digits of the rate."""
+    change = jnp.expm1(-scheme.clock.dt / jnp.asarray(decaying.tau, scheme.dtype))
+    return value + (value - decaying.rest) * change
 
 
 def gated(spike: Any, is_graded: bool, new: Any, old: Any) -> Any:
@@ -59,17 +64,18 @@ class End(Node):
         return self.scheme.drive(self.rule, total, self._values(before))
 
     def advance(
-        self, before: Variables, after: Variables, spike: Any, decayed: Callable[[Any, Any], Any]
+        self, before: Variables, after: Variables, spike: Any
     ) -> tuple[Variables, Variables]:
-        """Its variables before and after the neuron's spike. `after` has the neuron's new ones, and
-        `decayed` takes a value and its `Decaying` through a step."""
+        """Its variables before and after the neuron's spike. `after` has the neuron's new ones."""
         if not (names := self.names):
             return {}, {}
         scheme, values = self.scheme, self._values(before)
         values |= scheme.call(self.rule, "on_step", values)[0]
         starts = declared(self.rule, scheme.clock)
         early = {
-            name: decayed(values[key], starts[key]) if key in scheme.decaying else values[key]
+            name: relaxed(values[key], starts[key], scheme)
+            if key in scheme.decaying
+            else values[key]
             for key, name in names.items()
         }
         values = self._values(after | early) | {(self.side, SPIKE): size_of(spike)}

@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_ops._jax import Literal, values_in
 from jax_ops._sim.model.clock import Clock, Variables
-from jax_ops._sim.model.dependence import flat, sources_in
+from jax_ops._sim.model.dependence import flat, is_zero, sources_in
 from jax_ops._sim.model.neurons import Drive, Neuron, joined
 from jax_ops._sim.model.noise import Draws
 from jax_ops._sim.model.synapses import Synapse
@@ -29,7 +29,7 @@ def check_model(
         (name, field)
         for name, part in parts.items()
         for field, x in part._asdict().items()
-        if not (isinstance(x, int | float) and x == 0)
+        if not is_zero(x)
     ]
 
     def update(state: Variables, values: list[Any]) -> Any:

@@ -29,6 +29,7 @@ from jax_ops._sim.model.probes import (
     stride_of,
 )
 from jax_ops._sim.model.projection import Projection
+from jax_ops._sim.model.record import with_labels
 from jax_ops._sim.model.rules import Rule
 from jax_ops._sim.model.scheme import edge_name
 from jax_ops._sim.model.sources import Source
@@ -124,13 +125,16 @@ class Network(Circuit):
                 raise ValueError(f"{name} fires as it is told, and takes no current; use a Relay")
         return runner.step(state, extra)
 
-    def run(self, state: State, steps: Any, record: Any = None) -> tuple[State, Any]:
+    def run(
+        self, state: State, steps: Any, record: Any = None, *, labelled: bool = False
+    ) -> tuple[State, Any]:
         """Many steps in one kernel. It is pure, and works under `jit`, `vmap` and `grad`.
 
         Args:
             steps: It may be traced if only counts are recorded, and no derivative is taken.
             record: A `Spikes`, `Counts`, `Trace` or `Weights`, or any pytree of them. The second
                 result is that pytree, with what each has recorded in its place.
+            labelled: Whether each is a `Record`, which knows its times and its neurons.
         """
         runner, state = self._admitted(state)
         probes, tree = self._as_probes(state, record)
@@ -150,12 +154,10 @@ class Network(Circuit):
             )
         if all(isinstance(probe, Counts) for probe in probes):
             capacity = 0  # So that any number of steps shares one compilation.
-        elapsed, state = _elapsed(state, probes, capacity)
-        state, arrays = runner.run(state, steps, probes, capacity)
-        pairs = zip(probes, arrays, strict=True)
-        return state, tree.unflatten(
-            [presented(p, recorded(p, x, capacity, elapsed)) for p, x in pairs]
-        )
+        elapsed, first = _elapsed(state, probes, capacity)
+        state, arrays = runner.run(first, steps, probes, capacity)
+        arrays = [recorded(p, x, capacity, elapsed) for p, x in zip(probes, arrays, strict=True)]
+        return state, self._presenter(probes, tree, labelled)(first, arrays)
 
     def simulate(
         self,
@@ -165,6 +167,7 @@ class Network(Circuit):
         *,
         on_chunk: Callable[[State, Any], object] | None = None,
         progress: bool = True,
+        labelled: bool = False,
     ) -> tuple[State, Any]:
         """`run` in chunks of a fraction of a second, with a progress bar. Records are NumPy arrays.
 
@@ -180,7 +183,24 @@ class Network(Circuit):
             raise TypeError("simulate runs on the host; under jit or vmap, use run")
         check_kind("on_chunk", on_chunk, Callable | None, "a function of a state and records")
         steps, progress = as_size("steps", steps, 0, MAX_STEPS), as_flag("progress", progress)
-        return chunks.simulate(runner, state, steps, probes, tree, on_chunk, progress)
+        present = self._presenter(probes, tree, labelled)
+        return chunks.simulate(runner, state, steps, probes, present, on_chunk, progress)
+
+    def _presenter(self, probes: tuple[Probe, ...], tree: Any, labelled: bool) -> chunks.Presenter:
+        labelled = as_flag("labelled", labelled)
+
+        def present(first: State, arrays: list[Any]) -> Any:
+            results = [
+                x if x is None else presented(p, x) for p, x in zip(probes, arrays, strict=True)
+            ]
+            if labelled:
+                results = [
+                    with_labels(*x, first._clock, self.dt)
+                    for x in zip(probes, results, strict=True)
+                ]
+            return tree.unflatten(results)
+
+        return present
 
     def _admitted(self, state: State) -> tuple[Runner, State]:
         check_kind("state", state, State, "a State, from the network's init")

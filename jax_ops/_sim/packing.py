@@ -255,10 +255,21 @@ class Packer:
             "slots": [len(ring) for ring in jax.tree.leaves(rings)],
             "layers": [list(map(timed, layer)) for layer in _layers(cells)],
             "shown": list(map(len, shown.values())),
+            "at_spikes": [k for k, x in enumerate(shown) if self._is_read_at_spikes(cells, x)],
             "sizes": _place(None, shown),
             "is_scheduled": cells.schedule is not None,
             "program": program.described,
         }, program
+
+    def _is_read_at_spikes(self, cells: Cells, channel: Channel) -> bool:
+        if channel is None:
+            return True
+        end = cells.dynamics.ends[channel[0]]
+        reads = ((hook, key) for hook, visit in end.scheme.visits for key in visit.reads)
+        hooks = {
+            x[0] for x in reads if x[1][0] == end.side and end.scheme.channel(*x) == channel[1]
+        }
+        return hooks <= {f"on_{end.side}"} and len(self._shown[cells.name][channel]) == 2
 
     def _link(self, link: Link) -> dict[str, Any]:
         return {

@@ -12,11 +12,14 @@ import numpy as np
 
 from jax_ops._arrays import as_array, is_concrete
 from jax_ops._sim.model.circuit import Circuit, Slots
+from jax_ops._sim.model.node import Model
 from jax_ops._sim.model.population import Population
 
 # Steps are fine below this many ms, or where a time constant takes more than so many. A step's
 # change is then small enough to round away, with `v` a microvolt short of its goal.
 _FINE_BELOW, _FINE_BEYOND_STEPS = 0.099, 500
+# A trace that decays to 0 changes by the same share however small it is, so it takes more.
+_RULE_FINE_BEYOND_STEPS = 50_000
 
 
 @dataclass(frozen=True)
@@ -41,15 +44,19 @@ def has_fine_steps(network: Circuit, population: Population) -> Any:
     """For all its neurons or for each, traced only if a time constant is."""
     if network.dtype == np.float64 or network.dt < _FINE_BELOW:
         return network.dtype == np.float32
-    models: list[Any] = [population.neuron, *population.synapses.values()]
+    own: list[tuple[Model, int]] = [
+        (model, _FINE_BEYOND_STEPS) for model in (population.neuron, *population.synapses.values())
+    ]
     for projection in network.projections:
         ends = projection.source.population, projection.target.population
         if projection.plasticity and population.name in ends:
-            models.append(projection.plasticity._shared())
-    taus = [as_array("tau", tau) for model in models for tau in model._time_constants().values()]
-    xp: Any = np if all(map(is_concrete, taus)) else jnp
-    limit = np.float32(_FINE_BEYOND_STEPS * network.dt)
-    return reduce(xp.logical_or, (xp.asarray(tau, np.float32) > limit for tau in taus), False)
+            own.append((projection.plasticity._shared(), _RULE_FINE_BEYOND_STEPS))
+    taus = [
+        (as_array("tau", tau), n) for model, n in own for tau in model._time_constants().values()
+    ]
+    xp: Any = np if all(is_concrete(tau) for tau, _ in taus) else jnp
+    are_slow = (xp.asarray(tau, np.float32) > np.float32(n * network.dt) for tau, n in taus)
+    return reduce(xp.logical_or, are_slow, False)
 
 
 def fine_populations(network: Circuit) -> frozenset[str]:

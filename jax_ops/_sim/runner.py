@@ -140,7 +140,8 @@ def _run(leaves: list[Any], numbers: Any, state: State, steps: Any, static: Any)
     changed = {name: vars(after)[name] for name in names}
     if any(x.size for x in jax.tree.leaves(after.remainder)):
         changed["remainder"] = after.remainder
-    return changed | {"residues": {name: after.residues[name] for name in resolution.fine}}, records
+    kept = [x.name for x in plan.populations if x.dynamics.keeps_residues(state.variables[x.name])]
+    return changed | {"residues": {name: after.residues[name] for name in kept}}, records
 
 
 _RUNNERS = WeakKeyDictionary[Circuit, dict[Any, Runner]]()

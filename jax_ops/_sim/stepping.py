@@ -10,9 +10,9 @@ from jax import lax
 
 from jax_ops._bits.pack import pack_bits
 from jax_ops._program.random import poisson, random_words
-from jax_ops._rules import vary_together
 from jax_ops._sim.dynamics import Dynamics, Feed
 from jax_ops._sim.edges import decayed, loaded, stored
+from jax_ops._sim.folds import fold_over_range
 from jax_ops._sim.layers import joined
 from jax_ops._sim.lower import Cells, Events, Plan, RuleLink
 from jax_ops._sim.model import wide
@@ -74,19 +74,20 @@ def _signal(cells: Cells, signal: Events | list[Timed] | None, state: State) -> 
 
 
 def _scheduled(schedule: Schedule, state: State, arrived: jax.Array) -> jax.Array:
-    """With the spikes of this step, which are added a few at a time."""
+    """With the spikes of this step."""
     if not (count := len(schedule.steps)):
         return arrived
     now = jnp.where((state.laps == 0) & (state.step >= 0), state.step, MAX_STEPS)
     first, end = (jnp.searchsorted(schedule.steps, now, side) for side in ("left", "right"))
 
-    def add_next(carry: Any) -> Any:
-        places = carry[0] + jnp.arange(min(count, 256), dtype=first.dtype)
-        ids = schedule.ids.at[places].get(mode="clip")
-        return carry[0] + len(places), carry[1].at[ids].add((places < end).astype(np.int32))
+    def add(counts: jax.Array, numbers: jax.Array, is_used: jax.Array) -> jax.Array:
+        return counts.at[schedule.ids.at[first + numbers].get(mode="clip")].add(
+            is_used.astype(np.int32)
+        )
 
-    start = vary_together([first, jnp.zeros(len(arrived), np.int32), end, schedule.ids])[:2]
-    counts = lax.while_loop(lambda carry: carry[0] < end, add_next, tuple(start))[1]
+    counts = fold_over_range(
+        end - first, add, jnp.zeros(len(arrived), np.int32), schedule, min(count, 128)
+    )
     return arrived + counts.astype(arrived.dtype)
 
 

@@ -9,19 +9,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_ops._arrays import nan_unless
-from jax_ops._rules import vary_together
 from jax_ops._sim.edges import visited, visited_if
+from jax_ops._sim.folds import fold_over_groups
 from jax_ops._sim.lower import RuleLink
 from jax_ops._sim.model.rules import Key, Values
 from jax_ops._sim.model.scheme import SPIKE
 from jax_ops._sim.wiring import View
 from jax_ops._synapse.delay import Timing, deliver
-
-# The edges that are visited at a time.
-_CHUNK = 1024
 
 
 class Scene(NamedTuple):
@@ -71,99 +67,102 @@ def _mapped(function: Any, count: int, *arguments: Any) -> Any:
     return jax.vmap(lambda _, *x: function(*x), (0, *axes))(*arguments)
 
 
-def _visit_all(hook: str, link: RuleLink, scene: Scene, edges: Values) -> tuple[Values, Any, Any]:
-    """The edges' new values, each one's term, and the sources whose terms may not be 0."""
-    scheme, values = link.scheme, _read(link, hook, scene, edges, None)
+def _delays(hook: str, link: RuleLink, entries: Any) -> jax.Array:
+    """Of what a hook delivers."""
+    if link.waits or hook == "on_step":
+        return jnp.ones((), np.uint8)
+    return jnp.maximum(_at(link.wiring.delays, entries), 1)
+
+
+def _visit_all(
+    hook: str, link: RuleLink, scene: Scene, edges: Values, ring: Any
+) -> tuple[Values, Any]:
+    scheme, count, values = link.scheme, link.W.nnz, _read(link, hook, scene, edges, None)
     is_inside, is_valid = link.wiring.sources < link.source._span, link.wiring.delays > 0
     if hook == "on_step":
-        changes, terms = _mapped(
-            lambda r, x: visited(r, scheme, hook, x), link.W.nnz, link.rule, values
-        )
+        changes, terms = _mapped(lambda r, x: visited(r, scheme, hook, x), count, link.rule, values)
         changes = {key: jnp.where(is_inside, x, edges[key]) for key, x in changes.items()}
     else:
-        spikes = jnp.where(is_inside, _seen(link, scene, hook[3:], SPIKE, None), 0)
-        one = lambda s, rule, x: visited_if(s, rule, scheme, hook, x)  # noqa: E731
-        changes, terms = _mapped(one, link.W.nnz, spikes, link.rule, values)
+        spikes = jnp.where(is_inside, _seen(link, scene, hook.removeprefix("on_"), SPIKE, None), 0)
+        changes, terms = _mapped(
+            lambda s, r, x: visited_if(s, r, scheme, hook, x), count, spikes, link.rule, values
+        )
         is_valid |= spikes == 0
-    everyone = jnp.ones(link.source.size, bool)
-    return edges | changes, None if terms is None else nan_unless(is_valid, terms), everyone
+    if ring is not None:
+        W, everyone = (
+            link.W.with_data(nan_unless(is_valid, terms)),
+            jnp.ones(link.source.size, bool),
+        )
+        ring = deliver(
+            ring, scene.step, everyone, W, _delays(hook, link, None), None, Timing(1, len(ring) - 1)
+        )
+    return edges | changes, ring
 
 
-def _visit_some(hook: str, link: RuleLink, scene: Scene, edges: Values) -> tuple[Values, Any, Any]:
+def _visit_some(
+    hook: str, link: RuleLink, scene: Scene, edges: Values, ring: Any
+) -> tuple[Values, Any]:
     """The same, in proportion to the spikes."""
-    view, fired, senders = _reached(hook, link, scene)
-    ends = jnp.cumsum(jnp.where(fired, jnp.diff(view.indptr), 0), dtype=np.int32)
-    visit, count = dict(link.scheme.visits)[hook], link.W.nnz
+    wiring, (view, spikes, group_of) = link.wiring, _reached(hook, link, scene)
 
-    def visit_next(carry: Any) -> Any:
-        first, written, terms = carry
-        numbers = first + jnp.arange(_CHUNK, dtype=np.int32)
-        groups = jnp.searchsorted(ends, numbers, side="right")
-        places = _at(view.indptr, groups + 1) - (_at(ends, groups) - numbers)
+    def visit_places(carry: Any, places: jax.Array, is_used: jax.Array) -> Any:
+        written, ring = carry
         entries = places if view.positions is None else _at(view.positions, places)
-        is_inside = (numbers < ends[-1]) & (_at(link.wiring.sources, entries) < link.source._span)
         rule = jax.tree.map(lambda x: _at(x, entries), link.rule)
         values = _read(link, hook, scene, edges | written, entries)
-        changes, term = _mapped(lambda r, x: visited(r, link.scheme, hook, x), _CHUNK, rule, values)
-        to = jnp.where(is_inside, entries, count)
-        if visit.delivers:
-            terms = terms.at[to].set(
-                nan_unless(_at(link.wiring.delays, entries) > 0, term), mode="drop"
-            )
-        return (
-            first + _CHUNK,
-            {k: written[k].at[to].set(x, mode="drop") for k, x in changes.items()},
-            terms,
+        changes, terms = _mapped(
+            lambda r, x: visited(r, link.scheme, hook, x), len(places), rule, values
         )
+        is_used &= _at(wiring.sources, entries) < link.source._span
+        if ring is not None:
+            slots = (scene.step + _delays(hook, link, entries).astype(np.int32)) % len(ring)
+            columns = jnp.where(is_used, _at(link.W.indices, entries), link.target.size)
+            ring = ring.at[slots, columns].add(
+                nan_unless(_at(wiring.delays, entries) > 0, terms), mode="drop"
+            )
+        to = jnp.where(is_used, entries, link.W.nnz)
+        return {key: written[key].at[to].set(x, mode="drop") for key, x in changes.items()}, ring
 
-    written = {key: edges[key] for key in visit.writes}
-    start = np.int32(0), written, jnp.zeros(count, link.scheme.dtype) if visit.delivers else None
-    leaves, tree = jax.tree.flatten(start)
-    # Under `shard_map`, the carry must vary from the start as it does later.
-    others = jax.tree.leaves((link, scene, edges))
-    start = jax.tree.unflatten(
-        tree, vary_together([*map(jnp.asarray, leaves), *others])[: len(leaves)]
+    written = {key: edges[key] for key in dict(link.scheme.visits)[hook].writes}
+    written, ring = fold_over_groups(
+        view.indptr,
+        spikes != 0,
+        group_of,
+        visit_places,
+        (written, ring),
+        (link, scene, edges, ring),
     )
-    _, written, terms = lax.while_loop(lambda carry: carry[0] < ends[-1], visit_next, start)
-    return edges | written, terms, senders
+    return edges | written, ring
 
 
-def _reached(hook: str, link: RuleLink, scene: Scene) -> tuple[View, jax.Array, jax.Array]:
-    """A view, which of its groups are reached, and the sources of those."""
-    source, wiring, everyone = link.source, link.wiring, jnp.ones(link.source.size, bool)
+def _reached(hook: str, link: RuleLink, scene: Scene) -> tuple[View, jax.Array, Any]:
+    """A view, some spikes, and a function from the place of one to its group, or to -1."""
+    source, wiring, history = link.source, link.wiring, scene.pre[SPIKE]
     if hook == "on_post":
         return (
             wiring.by_target,
-            scene.post[SPIKE][link.target.start : link.target.stop] != 0,
-            everyone,
+            scene.post[SPIKE][link.target.start : link.target.stop],
+            lambda k: k,
         )
-    if link.delay_groups > 1:
-        slots = _slot(link, scene, jnp.arange(1, link.delay_groups + 1))
-        fired = scene.pre[SPIKE][slots, source.start : source.stop] != 0
-        return wiring.by_source, fired.T.ravel(), everyone
-    delay = jnp.ones((), np.int32) if wiring.delays.ndim else wiring.delays
-    fired = scene.pre[SPIKE][_slot(link, scene, delay)] != 0
-    return wiring.by_source, fired[source.start : source.stop], fired[source._index]
+    if link.delay_groups == 1:
+        slot = _slot(link, scene, jnp.ones((), np.int32) if wiring.delays.ndim else wiring.delays)
+        return wiring.by_source, history[slot, source.start : source.stop], lambda k: k
+
+    def group_of(places: jax.Array) -> jax.Array:
+        slots, rows = jnp.divmod(places, source._span)
+        ages = (scene.step - slots) % len(history)
+        return jnp.where(ages < link.delay_groups, rows * link.delay_groups + ages, -1)
+
+    return wiring.by_source, history[:, source.start : source.stop].ravel(), group_of
 
 
-def visit(
-    hook: str, link: RuleLink, scene: Scene, edges: Values, ring: jax.Array | None
-) -> tuple[Values, jax.Array | None]:
-    """The edges' new values, and the ring of the link's targets with what they deliver."""
+def visit(hook: str, link: RuleLink, scene: Scene, edges: Values, ring: Any) -> tuple[Values, Any]:
+    """The edges' new values, and the ring of the link's targets, if any, with what they deliver."""
     if hook not in dict(link.scheme.visits) or not link.W.nnz:
         return edges, ring
-
-    def by(method: Any, link: RuleLink, scene: Scene, edges: Values, ring: Any) -> Any:
-        edges, terms, senders = method(hook, link, scene, edges)
-        if ring is None or terms is None:
-            return edges, ring
-        is_at_once = link.waits or hook == "on_step"
-        delays = jnp.ones((), np.uint8) if is_at_once else jnp.maximum(link.wiring.delays, 1)
-        W, timing = link.W.with_data(terms), Timing(1, len(ring) - 1)
-        return edges, deliver(ring, scene.step, senders, W, delays, None, timing)
-
-    if hook == "on_step":
-        return by(_visit_all, link, scene, edges, ring)
-    function = jax.custom_jvp(partial(by, _visit_some))
-    function.defjvp(partial(jax.jvp, partial(by, _visit_all)))
+    # Only the primitive that delivers knows how to sum in one order on a GPU.
+    if hook == "on_step" or (ring is not None and link.W._index and link.W._index.deterministic):
+        return _visit_all(hook, link, scene, edges, ring)
+    function = jax.custom_jvp(partial(_visit_some, hook))
+    function.defjvp(partial(jax.jvp, partial(_visit_all, hook)))
     return function(link, scene, edges, ring)

@@ -1,5 +1,6 @@
 """Indexes that follow from a network's structure. Where that is known, the host builds them."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ops._arrays import is_concrete, is_within
+from jax_ops._arrays import is_concrete, is_traced, is_within
 from jax_ops._jax import eagerly
 from jax_ops._require import require
 from jax_ops._sim.model.circuit import Circuit, max_delay_steps, queue_of
@@ -66,12 +67,23 @@ class Indexes(NamedTuple):
 
 
 def indexes_of(network: Circuit, resolution: Resolution) -> Indexes:
-    sources = [each for each in network.populations if isinstance(each, SpikeSource)]
-    with eagerly():
-        return Indexes(
-            [_wiring(network, each, resolution) for each in network.projections],
-            {each.name: _schedule(each, network.dt) for each in sources},
-        )
+    wirings, schedules = list[Wiring | View | None](), {}
+    for each in network.projections:
+        with _if_known(each.W.indices, each.W.indptr, each.delay, each.delay_steps):
+            wiring = _wiring(network, each, resolution)
+        if isinstance(wiring, Wiring) and each.plasticity:
+            wiring = wiring._replace(rule=bare_rule(each, each.plasticity))
+        wirings.append(wiring)
+    for source in network.populations:
+        if isinstance(source, SpikeSource):
+            with _if_known(source.times, source.ids):
+                schedules[source.name] = _schedule(source, network.dt)
+    return Indexes(wirings, schedules)
+
+
+def _if_known(*trees: Any) -> AbstractContextManager[None]:
+    """Computes at once, also inside a transformation, unless that has traced these."""
+    return nullcontext() if any(map(is_traced, jax.tree.leaves(trees))) else eagerly()
 
 
 def longest_in(network: Circuit, projection: Projection, resolution: Resolution) -> int:
@@ -175,7 +187,7 @@ def _wiring(
             view.view_indptr, view.view_indices, positions, _in_order(delays, positions)
         )
     arrays = _on_device((by_source, by_target, sources, targets, delays))
-    return Wiring(bare_rule(projection, rule), *arrays)
+    return Wiring(rule, *arrays)
 
 
 def _on_device(tree: Any) -> Any:

@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 
-from examples import coba_sim, microcircuit, reservoir
+from examples import balance, coba_sim, decision, microcircuit, reservoir
 from tests.support import needs_gpu, run_example
 
 PNG = b"\x89PNG"
@@ -13,6 +13,22 @@ def test_coba(tmp_path, monkeypatch, capsys):
     printed = run_example(coba_sim, monkeypatch, capsys, "--duration", 200, "--plot", path)
     assert 15 < float(re.search(r"mean rate: (\S+) Hz", printed)[1]) < 30
     assert path.read_bytes().startswith(PNG)
+
+
+def test_inhibition_learns_to_balance(tmp_path, monkeypatch, capsys):
+    options = "--neurons", 1000, "--duration", 4000, "--plot", tmp_path / "a.png"
+    first, last, target = np.float64(
+        re.findall(r"(\S+) Hz", run_example(balance, monkeypatch, capsys, *options))
+    )
+    assert first > 100 and target / 2 < last < 2 * target
+
+
+def test_the_evidence_decides_and_the_choice_is_held(tmp_path, monkeypatch, capsys):
+    printed = run_example(
+        decision, monkeypatch, capsys, "--coherence", -0.8, "--plot", tmp_path / "a.png"
+    )
+    a, b = np.float64(re.findall(r"(\S+) Hz", printed))
+    assert a < 3 and b > 10
 
 
 def test_the_reservoir_beats_the_readout_alone(monkeypatch, capsys):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import jax_ops as jo
 from jax_ops import sim
@@ -267,17 +268,78 @@ def test_a_lazy_variable_or_its_time_constant_may_be_changed_between_runs(rng):
     assert_close(tags(built(c, np.float32)[0].run(state, 4)[0])[0], 0.25 + np.exp(-2))
 
 
+class Tiring(sim.Rule):
+    tau: float
+
+    def initial(self, edge, pre, post):
+        pre.supply = sim.Decaying(self.tau, rest=1.0)
+
+    def on_pre(self, edge, pre, post):
+        pre.supply /= 2
+        return edge.w * pre.supply
+
+
 def test_a_slow_variable_returns_all_the_way_in_float32():
     source, cell = (
         sim.SpikeSource("source", 1, [0, 8000], [0, 0]),
         sim.Population("cell", 1, sim.LI(tau=np.inf)),
     )
-    rule = sim.TsodyksMarkram(release=0.5, tau_recovery=800)
+    rule = Tiring(tau=800)
     network = sim.Network(
         [source, cell], [sim.Projection(source, cell, np.ones((1, 1)), plasticity=rule)]
     )
     v = network.run(network.init(), 80_002)[0].variables["cell"]["v"]
     assert_close(v, np.array([0.5 + 0.5 * (1 - 0.5 * np.exp(-10))]), 3e-7)
+
+
+def test_a_faint_reward_still_moves_a_float32_weight():
+    source, cell = sim.SpikeSource("source", 1, [], []), sim.Population("cell", 1, sim.LI(rest=1))
+    rule = sim.RewardSTDP(potentiation=0, depression=0, high=2, tau_eligibility=1e9, signal="v")
+    network = sim.Network(
+        [source, cell], [sim.Projection(source, cell, np.ones((1, 1)), plasticity=rule, name="a")]
+    )
+    state = network.init(values={"a": {"eligibility": 1e-7}})
+    stepped = jax.lax.scan(lambda state, _: network.step(state), state, length=10_000)[0]
+    for after in network.run(state, 10_000)[0], stepped:
+        assert_close(after.weights["a"], np.array([1.0001]), 2e-7)
+
+
+def test_a_network_may_be_an_argument_and_a_sweep_spread_over_devices(rng):
+    c = drawn(rng, by_entry=["gain"], chosen=True)
+    (network, probes), count = built(c, np.float32), jax.device_count()
+    mesh = jax.make_mesh((count,), ("sweep",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    def outcomes(network):
+        state, records = network.run(network.init(), STEPS - 1, probes)
+        return records[2][-1], network.step(state)[0].weights["a_to_b"]
+
+    sweep = jax.shard_map(jax.vmap(outcomes), mesh=mesh, in_specs=P("sweep"), out_specs=P("sweep"))
+    results = jax.jit(sweep)(jax.tree.map(lambda x: jnp.stack([x] * count), network))
+    assert_close([x[-1] for x in results], list(in_numpy(c)[2][-2:]), 1e-4)
+
+
+@pytest.mark.parametrize("entries", [0, 1])
+def test_projections_may_be_tiny_and_end_on_a_source(entries):
+    source, target = (sim.SpikeSource(name, 2, [time], [1]) for name, time in (("a", 0), ("b", 1)))
+    W = jo.CSR((np.ones(entries), np.ones(entries, int), [0, 0, entries]), shape=(2, 2))
+    rule = sim.STDP(potentiation=np.full(entries, 2.0), depression=0, high=9, tau_pre=1)
+    links = [
+        sim.Projection(source, target, W, delay_steps=np.full(entries, 6), plasticity=rule),
+        sim.Projection(source, target, W, plasticity=Tiring(tau=1), name="idle"),
+    ]
+    network, expected = sim.Network([source, target], links), np.full(entries, 1 + 2 * np.exp(-0.5))
+    assert_close(network.run(network.init(), 20, sim.Weights(links[0], 10))[1][-1], expected)
+    state = jax.lax.scan(lambda state, _: network.step(state), network.init(), length=20)[0]
+    assert_close(state.weights["a_to_b"], expected)
+
+
+def test_a_large_record_of_weights_does_not_shorten_chunks(rng, monkeypatch):
+    monkeypatch.setattr("jax_ops._sim.chunks.CHUNK_BYTES", 100)
+    (network, _), chunks = built(drawn(rng), np.float32), []
+    network.simulate(
+        network.init(), 100, sim.Weights("a_to_b", 50), on_chunk=lambda _, x: chunks.append(x)
+    )
+    assert sum(map(len, chunks)) == 2 and len(chunks) < 100
 
 
 CELLS, W = sim.Population("cells", 3, sim.LIF()), jo.CSR.fromdense(np.eye(3, dtype=np.float32))

@@ -55,3 +55,8 @@ def binary_results(closed: Any, given: Sequence[bool] = ()) -> list[bool]:
         elif name in _KEEPING or name == "select_n":
             known[equation.outvars[0]] = all(operands[name == "select_n" :])
     return list(map(of, jaxpr.outvars))
+
+
+def is_zero(value: Any) -> bool:
+    """Whether it is written as such, and so depends on nothing."""
+    return isinstance(value, int | float) and value == 0

@@ -208,7 +208,7 @@ class RewardSTDP(_Bounded):
 
     def initial(self, edge: Any, pre: Any, post: Any) -> None:
         pre.trace, post.trace = Decaying(self.tau_pre), Decaying(self.tau_post)
-        edge.eligibility = 0.0
+        edge.eligibility = edge.residue = 0.0
 
     def on_pre(self, edge: Any, pre: Any, post: Any) -> Any:
         edge.eligibility -= self.depression * post.trace * pre.spike
@@ -221,15 +221,19 @@ class RewardSTDP(_Bounded):
 
     def on_step(self, edge: Any, pre: Any, post: Any) -> None:
         area = edge.eligibility * edge.clock.span(1 / self.tau_eligibility)
-        edge.w = self._clipped(edge.w + area * post[self.signal])
+        # A step's change may be less than a float32 weight can hold, so the rest is carried.
+        change = area * post[self.signal] + edge.residue
+        changed = edge.w + change
+        edge.residue = change - (changed - edge.w)
+        edge.w = self._clipped(changed)
         edge.eligibility -= area / self.tau_eligibility
 
 
 class TsodyksMarkram(_BuiltIn):
     """Short-term depression and facilitation (Tsodyks, Pawelzik and Markram 1998).
 
-    At an arrival, `u` grows by `release * (1 - u)`, `w * u * x` is delivered, and `x` loses
-    `u * x`. In between, `u` decays with `tau_facilitation` ms, and `x` returns to 1 with
+    At an arrival, `u` grows by `release * (1 - u)`. Then `u * (1 - used)` is added to `used`, and
+    delivered times the weight. `u` decays with `tau_facilitation` ms, and `used` with
     `tau_recovery` ms.
 
     Args:
@@ -246,12 +250,12 @@ class TsodyksMarkram(_BuiltIn):
 
     def initial(self, edge: Any, pre: Any, post: Any) -> None:
         pre.u = Decaying(jnp.maximum(self.tau_facilitation, 1e-12))
-        pre.x = Decaying(self.tau_recovery, rest=1.0)
+        pre.used = Decaying(self.tau_recovery)
 
     def on_pre(self, edge: Any, pre: Any, post: Any) -> Any:
         pre.u += self.release * (1 - pre.u)
-        released = pre.u * pre.x
-        pre.x -= released
+        released = pre.u * (1 - pre.used)
+        pre.used += released
         return edge.w * released
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._sim.model.clock import Clock
-from jax_ops._sim.model.dependence import dependence
+from jax_ops._sim.model.dependence import dependence, is_zero
 from jax_ops._sim.model.neurons import Drive
 from jax_ops._sim.model.population import check_distinct
 from jax_ops._sim.model.rules import (
@@ -56,6 +56,8 @@ class Scheme:
     # For each end, the channels that edges read.
     channels: tuple[tuple[str, ...], ...] = ((), ())
     is_frozen: bool = False
+    # The variables that may creep toward another value than 0, by steps that float32 would lose.
+    creeping: tuple[Key, ...] = ()
 
     @property
     def decaying_on_edges(self) -> list[Key]:
@@ -160,13 +162,19 @@ def _scheme(
 
         return dependence(of_values, [*numbers, *keys], dtype)
 
+    resting: list[Key] = []
+
     def start(rule: Rule, values: Values) -> Values:
         number = partial(_number, f"{user}.initial assigns", dtype=dtype)
+        values = declared(rule, clock, values[WEIGHT])
+        resting.extend(
+            key for key, x in values.items() if isinstance(x, Decaying) and not is_zero(x.rest)
+        )
         return {
             key: Decaying(*(number(".".join(key), part) for part in x))
             if isinstance(x, Decaying)
             else number(".".join(key), x)
-            for key, x in declared(rule, clock, values[WEIGHT]).items()
+            for key, x in values.items()
         }
 
     starts = sources(start, [WEIGHT])
@@ -181,7 +189,12 @@ def _scheme(
     apart = {"edge", *_ends_that_differ_by_entry(user, assigned, by_entry)}
     on_edges = WEIGHT, *(key for key in own if key[0] in apart)
     check_distinct(f"variables on the edges of {user}", list(map(edge_name, on_edges)))
-    scheme = replace(scheme, on_edges=on_edges, others=tuple(sorted(scheme.others)))
+    scheme = replace(
+        scheme,
+        on_edges=on_edges,
+        others=tuple(sorted(scheme.others)),
+        creeping=tuple(sorted({*resting, *assigned["on_step"]})),
+    )
 
     if found["on_step"][1] is not None:
         keys = [_TOTAL, *scheme.keys("on_step")]

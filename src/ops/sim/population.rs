@@ -22,6 +22,8 @@ pub struct Population {
     pub layers: Vec<Vec<Timed>>,
     /// The slots of each channel, which is what links see of the last steps.
     pub shown: Vec<usize>,
+    /// The channels that are read only for neurons that have just fired.
+    pub at_spikes: Vec<usize>,
     /// The channel by which fixed links multiply their weights, if any.
     pub sizes: Option<usize>,
     /// Whether a list of spikes adds 1 for each to its first ring.

@@ -12,12 +12,30 @@ pub struct Channel<'a, T: Real> {
     pub cells: &'a [T::Cell],
     padded: usize,
     mask: usize,
+    pub is_read_at_spikes: bool,
 }
 
 impl<'a, T: Real> Channel<'a, T> {
     #[inline(always)]
     pub fn slot(&self, step: u64) -> &'a [T::Cell] {
         &self.cells[(step as usize & self.mask) * self.padded..][..self.padded]
+    }
+
+    /// # Safety
+    /// No other thread may use these neurons in this step's slot during the call.
+    #[inline(always)]
+    pub unsafe fn write(&self, step: u64, first: usize, values: &[T]) {
+        const { assert!(size_of::<T>() == size_of::<T::Cell>()) };
+        let cells = &self.slot(step)[first..][..values.len()];
+        // SAFETY: cells are atomics, which a shared reference may write, of the values' size. The
+        // caller has them to itself. Storing each atomically would not vectorise.
+        unsafe {
+            cells
+                .as_ptr()
+                .cast::<T>()
+                .cast_mut()
+                .copy_from_nonoverlapping(values.as_ptr(), values.len())
+        }
     }
 }
 
@@ -33,7 +51,12 @@ impl<'a, T: Real> Activity<'a, T> {
         let padded = population.padded();
         let channel = |(k, &slots): (usize, &usize)| {
             let cells = &shown[population.channel_start(k)..][..slots * padded];
-            Channel { cells, padded, mask: slots - 1 }
+            Channel {
+                cells,
+                padded,
+                mask: slots - 1,
+                is_read_at_spikes: population.at_spikes.contains(&k),
+            }
         };
         Self {
             spikes: [(); 2].map(|()| (0..padded / 64).map(|_| AtomicU64::new(0)).collect()),

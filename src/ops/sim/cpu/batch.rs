@@ -1,6 +1,7 @@
 //! Runs a hook on a block of edges at a time: it gathers the reads, and scatters the results.
 
 use std::iter;
+use std::ops::Range;
 
 use bytemuck::{bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
 
@@ -12,7 +13,7 @@ use crate::ops::sim::rule::{Hook, Read, Rule};
 use crate::program::cpu::{Counter, Interpreter};
 use crate::program::{Aligned, BLOCK, Block};
 use crate::real::Real;
-use crate::simd::vectorized_widely;
+use crate::simd::{prefetch, vectorized_widely};
 
 /// What one trial's hooks read and write.
 pub struct Arrays<'a, T: Real> {
@@ -40,37 +41,39 @@ pub struct Moment {
 }
 
 /// Edges, each of which is there at most once.
+#[repr(C, align(64))]
 struct Edges {
-    count: usize,
-    /// In the view, and later among the variables.
+    /// Among the variables. Single entries start with their places in the view.
     places: Block<u32>,
-    /// In their population, and later in its channels.
+    /// In their group, and later in its channels.
     sources: Block<u32>,
+    /// In their population.
     targets: Block<u32>,
-    /// 0 where it is not valid.
     delays: Block<u32>,
 }
 
+/// It takes either single entries or pieces of columns.
 pub struct Batch<'a, T: Real> {
     rule: &'a Rule,
     hook: &'a Hook,
     arrays: &'a Arrays<'a, T>,
     view: &'a View<'a>,
-    /// Whether what it delivers takes the edge's delay.
-    is_delayed: bool,
     interpreter: Interpreter<'a>,
+    count: usize,
     edges: Box<Edges>,
+    /// Where each piece lies among the edges.
+    pieces: Vec<Range<usize>>,
     inputs: Vec<Aligned<T>>,
     outputs: Vec<Aligned<T>>,
 }
 
 impl<'a, T: Real> Batch<'a, T> {
     pub fn new(
-        (rule, hook): (&'a Rule, &'a Hook),
+        rule: &'a Rule,
+        hook: &'a Hook,
         arrays: &'a Arrays<'a, T>,
         view: &'a View<'a>,
         scalars: &[T],
-        is_delayed: bool,
     ) -> Result<Self> {
         let (program, zeros, none) = (&hook.program, Aligned([T::zero(); BLOCK]), [0; BLOCK]);
         let scalar = |k: usize| bytes_of(&scalars[hook.first_scalar + k]);
@@ -79,56 +82,88 @@ impl<'a, T: Real> Batch<'a, T> {
             hook,
             arrays,
             view,
-            is_delayed,
             interpreter: Interpreter::new(program.compiled()?, scalar),
-            edges: Box::new(Edges {
-                count: 0,
-                places: none,
-                sources: none,
-                targets: none,
-                delays: none,
-            }),
+            count: 0,
+            edges: Box::new(Edges { places: none, sources: none, targets: none, delays: none }),
+            pieces: Vec::new(),
             inputs: vec![zeros; program.inputs.len()],
             outputs: vec![zeros; program.outputs.len()],
         })
     }
 
-    /// Makes sure that so many more edges fit, which must be a block at most.
+    /// Starts loading the first of some entries, and their variables if those are in order.
     #[inline(always)]
-    pub fn make_room(&mut self, count: usize, moment: Moment, neurons: &mut Neurons<T>) {
-        if self.edges.count + count > BLOCK {
-            self.run(moment, neurons);
+    pub fn prefetch(&self, entries: Range<usize>) {
+        for entry in entries.step_by(16).take(8) {
+            prefetch(&self.view.entries.others[entry]);
+            match self.view.positions.get(entry) {
+                Some(position) => prefetch(position),
+                None => self.arrays.variables.iter().for_each(|cells| prefetch(&cells[entry])),
+            }
         }
     }
 
-    /// Takes a place in the view, and neurons in their populations.
+    /// Adds those of a source's entries whose targets are in `mine`.
     #[inline(always)]
-    pub fn push(&mut self, place: usize, source: usize, target: usize) {
-        let (k, edges) = (self.edges.count % BLOCK, &mut *self.edges);
-        (edges.places[k], edges.sources[k], edges.targets[k]) =
-            (place as u32, source as u32, target as u32);
-        edges.count += 1;
+    pub fn add_row(
+        &mut self,
+        row: u32,
+        mut entries: Range<usize>,
+        mine: &Range<usize>,
+        moment: Moment,
+        neurons: &mut Neurons<T>,
+    ) {
+        let (first, width) = (self.rule.target.first as u32, mine.len() as u32);
+        while !entries.is_empty() {
+            if self.count == BLOCK {
+                self.run(moment, neurons);
+            }
+            let (edges, mut count) = (&mut *self.edges, self.count);
+            let some = entries.start..entries.end.min(entries.start + BLOCK - count);
+            entries.start = some.end;
+            // All are written and only some are kept, since a branch would be unpredictable.
+            for (&other, entry) in iter::zip(&self.view.entries.others[some.clone()], some) {
+                let (k, target) = (count % BLOCK, first.wrapping_add(other as u32));
+                (edges.places[k], edges.sources[k], edges.targets[k]) = (entry as u32, row, target);
+                count += usize::from(target.wrapping_sub(mine.start as u32) < width);
+            }
+            self.count = count;
+        }
     }
 
-    /// The same for all of a target's entries from `first` that fit, and returns how many did.
+    /// Adds all entries of a target. Where they are cut depends on that target alone, so its sum
+    /// has the same bits for any number of threads.
     #[inline(always)]
-    pub fn extend(&mut self, first: usize, sources: &[i32], target: usize) -> usize {
-        let (edges, group) = (&mut *self.edges, self.rule.source);
-        let (start, count) = (edges.count, sources.len().min(BLOCK - edges.count));
-        let last = group.count as u32 - 1;
-        for (i, &source) in sources[..count].iter().enumerate() {
-            edges.sources[start..][..count][i] = group.first as u32 + last.min(source as u32);
-            edges.places[start..][..count][i] = (first + i) as u32;
+    pub fn add_column(&mut self, target: usize, moment: Moment, neurons: &mut Neurons<T>) {
+        let View { entries, positions } = self.view;
+        let all = entries.of(target - self.rule.target.first);
+        for first in all.clone().step_by(BLOCK) {
+            let from = first..all.end.min(first + BLOCK);
+            if self.count + from.len() > BLOCK {
+                self.run(moment, neurons);
+            }
+            let (edges, to) = (&mut *self.edges, self.count..self.count + from.len());
+            edges.sources[to.clone()].copy_from_slice(cast_slice(&entries.others[from.clone()]));
+            match positions.get(from.clone()) {
+                Some(own) => edges.places[to.clone()].copy_from_slice(cast_slice(own)),
+                None => iter::zip(&mut edges.places[to.clone()], first as u32..)
+                    .for_each(|x| *x.0 = x.1),
+            }
+            match (entries.delays.shared(), entries.delays) {
+                (Some(_), _) => {}
+                (_, Delays::Narrow(own)) => widen(&mut edges.delays[to.clone()], &own[from]),
+                (_, Delays::Wide(own)) => widen(&mut edges.delays[to.clone()], &own[from]),
+            }
+            edges.targets[to.clone()].fill(target as u32);
+            self.count = to.end;
+            self.pieces.push(to);
         }
-        edges.targets[start..][..count].fill(target as u32);
-        edges.count += count;
-        count
     }
 
     /// Runs the hook on its edges, and forgets them.
     #[inline(never)]
     pub fn run(&mut self, moment: Moment, neurons: &mut Neurons<T>) {
-        if self.edges.count == 0 {
+        if self.count == 0 {
             return;
         }
         vectorized_widely(
@@ -140,58 +175,67 @@ impl<'a, T: Real> Batch<'a, T> {
                     self.outputs.iter_mut().map(|block| cast_slice_mut(&mut block.0)),
                     self.inputs.iter().map(|block| cast_slice(&block.0)),
                     Counter { key: [0; 2], step: 0, first: 0 },
-                    self.edges.count,
+                    self.count,
                 );
-                self.scatter(moment.step, are_valid, neurons);
+                self.store();
+                self.deliver(moment.step, are_valid, neurons);
             },
         );
-        self.edges.count = 0;
+        self.count = 0;
+        self.pieces.clear();
     }
 
     /// Returns whether all delays are valid.
     #[inline(always)]
     fn locate(&mut self, step: u64) -> bool {
-        let Edges { count, places, sources, delays, .. } = &mut *self.edges;
-        let (places, delays) = (&mut places[..*count], &mut delays[..*count]);
-        match (self.view.entries.delays.shared(), self.view.entries.delays) {
-            (Some(delay), _) => delays.fill(delay as u32),
-            (_, Delays::Narrow(all)) => gather(delays, places, all, |&x| x.into()),
-            (_, Delays::Wide(all)) => gather(delays, places, all, |&x| x.into()),
+        let (Edges { places, sources, delays, .. }, view) = (&mut *self.edges, self.view);
+        let (places, are_single) = (&mut places[..self.count], self.pieces.is_empty());
+        match (view.entries.delays.shared(), view.entries.delays) {
+            (Some(delay), _) => delays[..self.count].fill(delay as u32),
+            (_, Delays::Narrow(all)) if are_single => gather(delays, places, all, |&x| x.into()),
+            (_, Delays::Wide(all)) if are_single => gather(delays, places, all, |&x| x.into()),
+            _ => {}
+        }
+        if are_single && !view.positions.is_empty() {
+            places.iter_mut().for_each(|place| *place = view.positions[*place as usize] as u32);
         }
         let (longest, oldest) = (self.rule.longest_delay as u32, self.rule.oldest() as u32);
         let (mask, padded) = (self.arrays.slots as u32 - 1, self.arrays.padded as u32);
-        let mut are_valid = true;
-        for (delay, source) in iter::zip(delays, sources) {
-            *delay = if *delay <= longest { *delay } else { 0 };
-            are_valid &= *delay > 0;
-            *source +=
-                ((step as u32).wrapping_sub(delay.saturating_sub(1).min(oldest)) & mask) * padded;
+        let (first, last) = (self.rule.source.first as u32, self.rule.source.count as u32 - 1);
+        let mut highest = 0;
+        for (&delay, source) in iter::zip(&delays[..self.count], sources) {
+            let age = delay.wrapping_sub(1);
+            let slot = (step as u32).wrapping_sub(if age <= oldest { age } else { 0 }) & mask;
+            *source = slot * padded + first + last.min(*source);
+            highest = highest.max(age);
         }
-        if !self.view.positions.is_empty() {
-            places
-                .iter_mut()
-                .for_each(|place| *place = self.view.positions[*place as usize] as u32);
-        }
-        are_valid
+        highest < longest
     }
 
     #[inline(always)]
     fn gather(&mut self, Moment { step, now }: Moment, are_valid: bool) {
-        let (Edges { count, places, sources, targets, delays }, arrays) =
-            (&*self.edges, self.arrays);
-        let mut inputs = self.inputs.iter_mut().map(|block| &mut block.0[..*count]);
+        let (Edges { places, sources, targets, delays }, arrays) = (&*self.edges, self.arrays);
+        let mut inputs = self.inputs.iter_mut().map(|block| &mut block.0[..self.count]);
         for (&read, to) in iter::zip(&self.hook.reads, &mut inputs) {
             match read {
                 Read::Edge(k) => gather(to, places, arrays.variables[k], T::load),
-                Read::Target(k) => gather(to, targets, arrays.targets[k].slot(step), T::load),
-                Read::Now => {
-                    to.fill(pod_read_unaligned(&(now as u64).to_le_bytes()[..size_of::<T>()]))
+                Read::Target(k) if self.pieces.is_empty() => {
+                    gather(to, targets, arrays.targets[k].slot(step), T::load);
+                }
+                Read::Target(k) => {
+                    for piece in &self.pieces {
+                        let cell = &arrays.targets[k].slot(step)[targets[piece.start] as usize];
+                        to[piece.clone()].fill(T::load(cell));
+                    }
                 }
                 Read::Source(k) => {
                     gather(to, sources, arrays.sources[k].cells, T::load);
                     if !are_valid {
-                        spoil(to, delays);
+                        spoil(to, delays, self.rule);
                     }
+                }
+                Read::Now => {
+                    to.fill(pod_read_unaligned(&(now as u64).to_le_bytes()[..size_of::<T>()]))
                 }
             }
         }
@@ -200,48 +244,81 @@ impl<'a, T: Real> Batch<'a, T> {
     }
 
     #[inline(always)]
-    fn scatter(&mut self, step: u64, are_valid: bool, neurons: &mut Neurons<T>) {
-        let Edges { count, places, targets, delays, .. } = &*self.edges;
+    fn store(&self) {
         for (&variable, Aligned(values)) in iter::zip(&self.hook.writes, &self.outputs) {
             let cells = self.arrays.variables[variable];
-            for (&place, value) in iter::zip(&places[..*count], values) {
-                value.store(&cells[(place as usize).min(cells.len() - 1)]);
+            for (&place, value) in iter::zip(&self.edges.places[..self.count], values) {
+                cells.get(place as usize).into_iter().for_each(|cell| value.store(cell));
             }
         }
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, step: u64, are_valid: bool, neurons: &mut Neurons<T>) {
         let (Some(ring), Some(Aligned(terms))) = (self.hook.ring, self.outputs.last_mut()) else {
             return;
         };
-        let (ring, first, terms) =
-            (&mut neurons.rings[ring], neurons.range.start, &mut terms[..*count]);
+        let (Edges { targets, delays, .. }, terms) = (&*self.edges, &mut terms[..self.count]);
         if !are_valid {
-            spoil(terms, delays);
+            spoil(terms, delays, self.rule);
         }
+        let (ring, first) = (&mut neurons.rings[ring], neurons.range.start);
         let mask = ring.len() - 1;
-        let slot = |delay: u32| (step as usize).wrapping_add(delay.max(1) as usize) & mask;
-        if self.is_delayed {
-            for ((&target, &delay), &mut term) in iter::zip(iter::zip(targets, delays), terms) {
-                let sum = &mut ring[slot(delay)][target as usize - first];
-                *sum = *sum + term;
+        let slot = |delay: u32| {
+            (step as usize).wrapping_add(if is_valid(delay, self.rule) {
+                delay as usize
+            } else {
+                1
+            }) & mask
+        };
+        let add = |sums: &mut [T], target: u32, term: T| {
+            sums[target as usize - first] = sums[target as usize - first] + term;
+        };
+        if !self.pieces.is_empty() {
+            for piece in &self.pieces {
+                add(ring[slot(1)], targets[piece.start], total(&terms[piece.clone()]));
             }
-        } else {
+        } else if self.rule.waits {
             let sums = &mut *ring[slot(1)];
-            for (&target, &mut term) in iter::zip(targets, terms) {
-                sums[target as usize - first] = sums[target as usize - first] + term;
+            iter::zip(targets, terms).for_each(|(&target, &mut term)| add(sums, target, term));
+        } else {
+            for ((&target, &delay), &mut term) in iter::zip(iter::zip(targets, delays), terms) {
+                add(ring[slot(delay)], target, term);
             }
         }
     }
 }
 
-/// A place past the end, which only leaves of a matrix that were changed can give, reads the last.
+/// A place past the end, which only leaves of a matrix that were changed can give, is left out.
 #[inline(always)]
 fn gather<T, From>(to: &mut [T], places: &[u32], from: &[From], load: impl Fn(&From) -> T) {
-    let Some(last) = from.len().checked_sub(1) else { return };
     for (to, &place) in iter::zip(to, places) {
-        *to = load(&from[(place as usize).min(last)]);
+        if let Some(value) = from.get(place as usize) {
+            *to = load(value);
+        }
     }
+}
+
+#[inline(always)]
+fn widen<From: Copy + Into<u32>>(to: &mut [u32], from: &[From]) {
+    iter::zip(to, from).for_each(|(to, &from)| *to = from.into());
+}
+
+/// In several chains, since each addition waits for the last.
+#[inline(always)]
+fn total<T: Real>(terms: &[T]) -> T {
+    let (whole, rest) = terms.as_chunks::<8>();
+    let add = |sums: [T; 8], more: &[T; 8]| std::array::from_fn(|k| sums[k] + more[k]);
+    let [a, b, c, d, e, f, g, h] = whole.iter().fold([T::zero(); 8], add);
+    rest.iter().fold(((a + e) + (c + g)) + ((b + f) + (d + h)), |sum, &term| sum + term)
+}
+
+#[inline(always)]
+fn is_valid(delay: u32, rule: &Rule) -> bool {
+    delay.wrapping_sub(1) < rule.longest_delay as u32
 }
 
 #[cold]
-fn spoil<T: Real>(values: &mut [T], delays: &[u32]) {
-    iter::zip(values, delays).filter(|x| *x.1 == 0).for_each(|(value, _)| *value = T::nan());
+fn spoil<T: Real>(values: &mut [T], delays: &[u32], rule: &Rule) {
+    iter::zip(values, delays).filter(|x| !is_valid(*x.1, rule)).for_each(|x| *x.0 = T::nan());
 }

@@ -5,7 +5,6 @@ use std::ops::Range;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ops::sim::arguments;
-use crate::simd::{for_each_bit, mask_where};
 use crate::xla::Host;
 
 /// One for all entries, or one for each.
@@ -47,35 +46,5 @@ impl<'a> Entries<'a> {
     pub fn of(&self, group: usize) -> Range<usize> {
         let offset = |group: usize| (self.indptr[group].max(0) as usize).min(self.others.len());
         offset(group)..offset(group + 1).max(offset(group))
-    }
-
-    /// Calls `visit` with each of these entries whose other end is `wanted`, and that end's place
-    /// among those. `all` is how many there are at that end.
-    #[inline(always)]
-    pub fn for_each_among(
-        &self,
-        entries: Range<usize>,
-        wanted: &Range<usize>,
-        all: usize,
-        mut visit: impl FnMut(usize, usize),
-    ) {
-        let (others, count) = (&self.others[entries.clone()], wanted.len() as u32);
-        let place = |other: i32| (other as u32).wrapping_sub(wanted.start as u32);
-        if wanted.len() == all || others.len() < 4 {
-            for (entry, &other) in entries.zip(others) {
-                if place(other) < count {
-                    visit(entry, place(other) as usize);
-                }
-            }
-            return;
-        }
-        // A branch on each entry would be unpredictable.
-        for (first, some) in entries.step_by(64).zip(others.chunks(64)) {
-            for_each_bit(
-                mask_where(some, |other| place(other) < count),
-                #[inline(always)]
-                |i| visit(first + i, place(some[i]) as usize),
-            );
-        }
     }
 }

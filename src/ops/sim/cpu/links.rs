@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::ops::sim::arguments::Matrix;
 use crate::ops::sim::plan;
 use crate::real::Real;
-use crate::simd::prefetch;
+use crate::simd::{for_each_bit, mask_where, prefetch};
 use crate::xla::Host;
 
 /// The delay and the term of an entry whose own delay is not valid.
@@ -116,21 +116,31 @@ impl<'a, T: Real> Link<'a, T> {
         mut visit: impl FnMut(T, usize, usize),
     ) {
         const ROWS_AHEAD: usize = 2;
-        let target = self.plan.target;
-        let columns = mine.start - target.first..mine.end - target.first;
+        let (low, count) = ((mine.start - self.plan.target.first) as u32, mine.len() as u32);
+        let place = |column: i32| (column as u32).wrapping_sub(low);
         let fetch = |(_, entries): &(T, Range<usize>)| {
             self.rows.others[entries.clone()].iter().step_by(16).take(8).for_each(prefetch);
         };
         fired.iter().take(ROWS_AHEAD).for_each(fetch);
         for (k, (size, entries)) in fired.iter().enumerate() {
             fired.get(k + ROWS_AHEAD).into_iter().for_each(fetch);
-            self.rows.for_each_among(
-                entries.clone(),
-                &columns,
-                target.count,
-                #[inline(always)]
-                |entry, place| visit(*size, entry, place),
-            );
+            let columns = &self.rows.others[entries.clone()];
+            if mine.len() == self.plan.target.count {
+                for (entry, &column) in entries.clone().zip(columns) {
+                    if place(column) < count {
+                        visit(*size, entry, place(column) as usize);
+                    }
+                }
+                continue;
+            }
+            // A branch on each entry would be unpredictable.
+            for (first, some) in entries.clone().step_by(64).zip(columns.chunks(64)) {
+                for_each_bit(
+                    mask_where(some, |column| place(column) < count),
+                    #[inline(always)]
+                    |i| visit(*size, first + i, place(some[i]) as usize),
+                );
+            }
         }
     }
 }

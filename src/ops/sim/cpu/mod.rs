@@ -3,6 +3,7 @@
 mod activity;
 mod batch;
 mod entries;
+mod flight;
 mod links;
 mod neurons;
 mod records;

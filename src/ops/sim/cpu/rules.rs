@@ -1,17 +1,16 @@
 //! Finds the edges that each hook of a rule runs on. A thread has those of its own targets.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::activity::Activity;
 use super::batch::{Arrays, Batch, Moment, View};
 use super::entries::Entries;
+use super::flight::Flight;
 use super::neurons::Neurons;
 use crate::error::Result;
 use crate::ops::sim::arguments::Wiring;
 use crate::ops::sim::plan::Plan;
 use crate::ops::sim::rule::{self, ON_POST, ON_PRE, ON_STEP};
-use crate::program::BLOCK;
 use crate::real::Real;
 use crate::xla::Host;
 
@@ -69,12 +68,7 @@ pub struct Visitor<'a, T: Real> {
     rule: &'a Rule<'a, T>,
     mine: Range<usize>,
     batches: [Option<Batch<'a, T>>; 3],
-    /// Spikes that have edges yet to reach, oldest first: the low bits of their steps, and their rows.
-    flight: VecDeque<(u32, u32)>,
-    /// The age at which a spike reaches its last edge.
-    last_age: usize,
-    /// Scratch for the rows of the spikes that reach an edge, and those edges.
-    arriving: Vec<(u32, Range<usize>)>,
+    flight: Flight<'a>,
 }
 
 impl<'a, T: Real> Visitor<'a, T> {
@@ -87,38 +81,37 @@ impl<'a, T: Real> Visitor<'a, T> {
         let plan = rule.plan;
         let batch = |kind: usize| {
             let view = if kind == ON_PRE { &rule.by_source } else { &rule.by_target };
-            let is_delayed = kind == ON_PRE && !plan.waits;
             let hook = plan.hooks[kind].as_ref();
-            hook.map(|hook| Batch::new((plan, hook), &rule.arrays, view, scalars, is_delayed))
-                .transpose()
+            hook.map(|hook| Batch::new(plan, hook, &rule.arrays, view, scalars)).transpose()
         };
-        let last_age = match rule.by_source.entries.delays.shared() {
-            _ if plan.delay_groups > 1 => plan.oldest(),
-            Some(delay) if delay.wrapping_sub(1) <= plan.oldest() => delay - 1,
-            _ => 0,
-        };
-        let mut flight = VecDeque::new();
-        for step in (1..=last_age as u64).rev().map(|age| first_step.wrapping_sub(age)) {
-            let spikes = rule.arrays.sources[plan.spikes[0].expect("they wait")].slot(step);
-            let rows = spikes[plan.source.neurons()].iter().enumerate();
-            let fired = rows.filter(|(_, spike)| T::load(spike) != T::zero());
-            flight.extend(fired.map(|(row, _)| (step as u32, row as u32)));
+        let mut flight = Flight::new(plan, &rule.by_source.entries);
+        for age in (1..=plan.oldest()).rev() {
+            let channel = &rule.arrays.sources[plan.spikes[0].expect("they wait")];
+            let spikes = &channel.slot(first_step.wrapping_sub(age as u64))[plan.source.neurons()];
+            for (row, _) in spikes.iter().enumerate().filter(|x| T::load(x.1) != T::zero()) {
+                flight.add(row, first_step as u32, age);
+            }
         }
         let (mine, batches) =
             (plan.target.within(neurons), [batch(ON_PRE)?, batch(ON_POST)?, batch(ON_STEP)?]);
-        Ok(Self { rule, mine, batches, flight, last_age, arriving: Vec::new() })
+        Ok(Self { rule, mine, batches, flight })
     }
 
     /// The hooks for the spikes of a step.
     #[inline(always)]
     pub fn on_spikes(&mut self, moment: Moment, neurons: &mut Neurons<T>) {
+        if let Some(batch) = &self.batches[ON_POST] {
+            let (columns, first) = (&self.rule.by_target.entries, self.rule.plan.target.first);
+            let fetch = |target: usize| batch.prefetch(columns.of(target - first));
+            self.rule.targets.for_each_spike(moment.step, self.mine.clone(), fetch);
+        }
         self.on_pre(moment, neurons);
         if let Some(batch) = &mut self.batches[ON_POST] {
             self.rule.targets.for_each_spike(
                 moment.step,
                 self.mine.clone(),
                 #[inline(always)]
-                |target| add_column(self.rule, batch, target, moment, neurons),
+                |target| batch.add_column(target, moment, neurons),
             );
             batch.run(moment, neurons);
         }
@@ -128,7 +121,7 @@ impl<'a, T: Real> Visitor<'a, T> {
     pub fn on_step(&mut self, moment: Moment, neurons: &mut Neurons<T>) {
         if let Some(batch) = &mut self.batches[ON_STEP] {
             for target in self.mine.clone() {
-                add_column(self.rule, batch, target, moment, neurons);
+                batch.add_column(target, moment, neurons);
             }
             batch.run(moment, neurons);
         }
@@ -137,58 +130,15 @@ impl<'a, T: Real> Visitor<'a, T> {
     #[inline(always)]
     fn on_pre(&mut self, moment: Moment, neurons: &mut Neurons<T>) {
         let Some(batch) = &mut self.batches[ON_PRE] else { return };
-        let (&rule::Rule { source, target, delay_groups, .. }, now) =
-            (self.rule.plan, moment.step as u32);
+        let (source, now) = (self.rule.plan.source, moment.step as u32);
         self.rule.sources.for_each_spike(moment.step, source.neurons(), |neuron| {
-            self.flight.push_back((now, (neuron - source.first) as u32));
+            batch.prefetch(self.flight.add(neuron - source.first, now, 0));
         });
-        let (view, age) =
-            (&self.rule.by_source.entries, |step: u32| now.wrapping_sub(step) as usize);
-        let landing = self.flight.partition_point(|&(step, _)| age(step) >= self.last_age);
-        let due = if delay_groups > 1 { self.flight.len() } else { landing };
-        self.arriving.resize(due.max(self.arriving.len()), (0, 0..0));
-        let mut count = 0;
-        for &(step, row) in self.flight.range(..due) {
-            // Most reach no edge in this step, and a branch on that would be unpredictable.
-            let entries = view.of(row as usize * delay_groups + age(step).min(delay_groups - 1));
-            let is_reached = !entries.is_empty();
-            self.arriving[count] = (row, entries);
-            count += usize::from(is_reached);
-        }
-        self.flight.drain(..landing);
-
-        let columns = self.mine.start - target.first..self.mine.end - target.first;
-        for (row, entries) in &self.arriving[..count] {
-            for first in entries.clone().step_by(BLOCK / 4) {
-                let some = first..entries.end.min(first + BLOCK / 4);
-                batch.make_room(some.len(), moment, neurons);
-                view.for_each_among(
-                    some,
-                    &columns,
-                    target.count,
-                    #[inline(always)]
-                    |entry, place| {
-                        batch.push(entry, source.first + *row as usize, self.mine.start + place)
-                    },
-                );
-            }
-        }
+        self.flight.arrive(
+            now,
+            #[inline(always)]
+            |row, entries| batch.add_row(row, entries, &self.mine, moment, neurons),
+        );
         batch.run(moment, neurons);
-    }
-}
-
-#[inline(always)]
-fn add_column<T: Real>(
-    rule: &Rule<T>,
-    batch: &mut Batch<T>,
-    target: usize,
-    moment: Moment,
-    neurons: &mut Neurons<T>,
-) {
-    let view = &rule.by_target.entries;
-    let mut entries = view.of(target - rule.plan.target.first);
-    while !entries.is_empty() {
-        batch.make_room(1, moment, neurons);
-        entries.start += batch.extend(entries.start, &view.others[entries.clone()], target);
     }
 }

@@ -279,17 +279,23 @@ fn advance<T: Real>(neurons: &mut Neurons<T>, activity: &Activity<T>, step: u64)
         neurons.advance(step, offset);
         let (first, spikes) =
             (neurons.range.start + offset, neurons.outputs[0].0.as_chunks::<64>().0);
+        let mut is_silent = true;
         for (word, spikes) in iter::zip(&activity.spikes(step)[first / 64..], spikes) {
             let has_any = spikes.iter().fold(false, |any, &spike| any | (spike != T::zero()));
             let bits = if has_any { mask_where(spikes, |spike| spike != T::zero()) } else { 0 };
+            is_silent &= !has_any;
             // Most words stay zero, and other cores can then keep their copies.
             if bits != u64::load(word) {
                 Relaxed::store(bits, word);
             }
         }
         for (channel, Aligned(values)) in iter::zip(&activity.channels, &neurons.outputs[1..]) {
-            iter::zip(&channel.slot(step)[first..], values)
-                .for_each(|(cell, value)| value.store(cell));
+            if is_silent && channel.is_read_at_spikes {
+                continue;
+            }
+            // SAFETY: the neurons are this thread's. Until the round's barrier, all threads read only
+            // earlier steps, and the plan has been checked to have a slot more than they go back.
+            unsafe { channel.write(step, first, values) };
         }
     }
 }

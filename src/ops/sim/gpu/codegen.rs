@@ -144,7 +144,7 @@ pub fn sample_plan(real: &str, is_whole: bool) -> String {
     format!(
         r#"{{"real": "{real}", "links": [], "rules": [{rule}], "probes": [], "populations": [{{
             "size": 1, "stream": 0, "slots": [2], "shown": [2], "sizes": {first},
-            "is_scheduled": {is_whole},
+            "at_spikes": [], "is_scheduled": {is_whole},
             "layers": [[{{
                 "targets": {{"group": {group}, "size": 1, "columns": {first}}},
                 "is_shared": true, "hold": 1
