@@ -1,6 +1,7 @@
 """The spike function, with surrogate derivatives. XLA fuses these well, so they are plain JAX."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -62,6 +63,17 @@ def _with_slope_jvp(
     primals: tuple[jax.Array, jax.Array, ArrayLike], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
     return with_slope(*primals), tangents[1] * primals[2]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def without_derivative(message: str, value: jax.Array) -> jax.Array:
+    """`value`, whose derivative raises a `TypeError` where it would be a silent zero."""
+    return value
+
+
+@without_derivative.defjvp
+def _refuse(message: str, *_: Any) -> Any:
+    raise TypeError(message)
 
 
 def tied(values: Any, twins: Any) -> Any:

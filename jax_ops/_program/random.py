@@ -29,6 +29,18 @@ def random_words(key: jax.Array, stream: int, step: jax.Array, size: int) -> jax
     return threefry_2x32((key[0] + step[1], key[1] + np.uint32(stream)), counters).T.ravel()[:size]
 
 
+def threefry_word(key: Any, x: Any, y: Any) -> jax.Array:
+    """Threefry's first word for any counter, in operations that programs have."""
+    keys = *key, key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
+    x, y = x + keys[0], y + keys[1]
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            x += y
+            y = (y << turn | y >> 32 - turn) ^ x
+        x, y = x + keys[group % 3], y + (keys[(group + 1) % 3] + group)
+    return x
+
+
 def _poisson_terms(words: Any, mean: Any) -> tuple[Any, Any, Any]:
     """The operands of the instruction, which are NaN for a bad mean.
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ops._arrays import NotAnArray, as_array, as_floats, as_size, is_float, to_jax
 from jax_ops._encode.round import count_groups, round_groups, spread
 from jax_ops._pickling import Pickled
-from jax_ops._surrogate import with_slope
+from jax_ops._surrogate import with_slope, without_derivative
 
 # Large enough that subnormal weights round to 0, as they must where XLA flushes them.
 _LEAST_SCALE = 2.0**-124
@@ -117,17 +117,12 @@ def _as_group_size(group_size: Any, name: str, shape: tuple[int, ...]) -> int:
     return as_size("group_size", group_size, 1, 2**63 - 1)
 
 
-@jax.custom_jvp
 def _without_derivative(w: jax.Array) -> jax.Array:
-    return w
-
-
-@_without_derivative.defjvp
-def _refuse_derivative(*_: Any) -> Any:
-    raise TypeError(
+    message = (
         "quantize_int8 has no derivative in w, since int8 values carry none. To train w, multiply "
         "by fake_quantize_int8(w); to leave it as it is, quantize jax.lax.stop_gradient(w)"
     )
+    return without_derivative(message, w)
 
 
 def quantize_int8(w: ArrayLike, group_size: int | None = 128) -> QuantizedInt8:

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_ops._program.random import threefry_word
 from jax_ops._sim.ends import first_value, gated, relaxed, size_of
-from jax_ops._sim.model.rules import WEIGHT, Key, Rule, Values, declared
+from jax_ops._sim.model.noise import MAX_DRAWS
+from jax_ops._sim.model.rules import HOOKS, WEIGHT, Key, Rule, Values, declared
 from jax_ops._sim.model.scheme import SPIKE, Scheme, edge_name
 from jax_ops._sim.model.state import State
 
@@ -54,8 +56,12 @@ def brought_up(rule: Rule, scheme: Scheme, values: Values, now: Any) -> Values:
     starts, after = declared(rule, scheme.clock), values | {STAMP: now}
     steps = _idle(now, values[STAMP])
     for key in set(scheme.decaying_on_edges) & set(values):
-        (tau, rest), x = starts[key], values[key]
-        left = jnp.exp(steps.astype(scheme.dtype) * (-scheme.clock.dt / tau))
+        rest, exponent, x = (
+            starts[key].rest,
+            starts[key]._exponent(scheme.clock.dt, scheme.dtype),
+            values[key],
+        )
+        left = jnp.exp(steps.astype(scheme.dtype) * exponent)
         after[key] = jnp.where(steps == 0, x, rest + (x - rest) * left)
     return after
 
@@ -63,6 +69,18 @@ def brought_up(rule: Rule, scheme: Scheme, values: Values, now: Any) -> Values:
 def _idle(now: Any, stamp: Any) -> jax.Array:
     steps = now - stamp
     return jnp.where(steps < 0, _LONGEST_REST, jnp.minimum(steps, _LONGEST_REST))
+
+
+def drawn(
+    seed: Any, clock: Any, now: Any, stream: int, hook: str, key: Key, entry: Any
+) -> jax.Array:
+    """The word that a hook reads as `key`, `now` steps after `clock`, in a rule's own stream."""
+    low = clock[0] + now.astype(np.uint32)
+    high = clock[1] + (low < clock[0]).astype(np.uint32)
+    stream += HOOKS.index(hook) * MAX_DRAWS + int(key[1])
+    return threefry_word(
+        (seed[0] + high, seed[1] + np.uint32(stream)), entry.astype(np.uint32), low
+    )
 
 
 def first_values(rule: Rule, scheme: Scheme, weights: jax.Array) -> Values:

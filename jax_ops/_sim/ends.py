@@ -19,7 +19,7 @@ def first_value(declaration: Any) -> Any:
 
 def relaxed(value: Any, decaying: Decaying, scheme: Scheme) -> Any:
     """After one step. A factor so near 1 would have too few digits of the rate."""
-    change = jnp.expm1(-scheme.clock.dt / jnp.asarray(decaying.tau, scheme.dtype))
+    change = jnp.expm1(decaying._exponent(scheme.clock.dt, scheme.dtype))
     return value + (value - decaying.rest) * change
 
 

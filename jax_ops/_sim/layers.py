@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._sim.model.circuit import Circuit
+from jax_ops._sim.model.circuit import Circuit, scheme_in
 from jax_ops._sim.model.inputs import Constant, Input, Noise, Poisson, Timed
 from jax_ops._sim.model.node import finite_or_nan
 from jax_ops._sim.model.population import Population, synapse_named, traits_of
@@ -125,6 +125,14 @@ def random_populations(network: Circuit) -> set[str]:
         for each in network.populations
         if isinstance(each, PoissonSource) or traits_of(each, network.dt, network.dtype).draws
     }
+
+
+def random_rules(network: Circuit) -> list[str]:
+    """The names of their projections, sorted."""
+    schemes = (
+        (p.name, scheme_in(network, p, p.plasticity)) for p in network.projections if p.plasticity
+    )
+    return sorted(name for name, scheme in schemes if any(scheme.draws))
 
 
 def first_streams(network: Circuit, has_listed_streams: bool) -> list[int]:

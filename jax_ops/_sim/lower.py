@@ -1,5 +1,6 @@
 """Lowers a network to the one plan that `step` and the engine both run."""
 
+from bisect import bisect_left
 from typing import Any
 
 import jax
@@ -8,20 +9,21 @@ import numpy as np
 
 from jax_ops._sim.dynamics import Dynamics, Feed, Fluctuation
 from jax_ops._sim.ends import End
-from jax_ops._sim.layers import Layer, first_streams, layers_of
+from jax_ops._sim.layers import Layer, first_streams, layers_of, random_rules
 from jax_ops._sim.model.circuit import Circuit, queue_of, ring_of, scheme_in
 from jax_ops._sim.model.clock import Clock
 from jax_ops._sim.model.inputs import Noise, Poisson, Silence, Timed
 from jax_ops._sim.model.node import Node, check_sizes, finite_or_nan, static
-from jax_ops._sim.model.noise import FIRST_STREAM
+from jax_ops._sim.model.noise import FIRST_STREAM, MAX_DRAWS
 from jax_ops._sim.model.population import Group, Population, traits_of, variables_of
 from jax_ops._sim.model.projection import Projection, delays_of, timed_delays, waits_at_source
-from jax_ops._sim.model.rules import Rule
+from jax_ops._sim.model.rules import HOOKS, Rule
 from jax_ops._sim.model.scheme import ENDS, Scheme
 from jax_ops._sim.model.sources import INLET, PoissonSource
 from jax_ops._sim.resolution import Resolution, has_fine_steps
 from jax_ops._sim.wiring import Indexes, Schedule, View, Wiring, longest_in
 from jax_ops._sparse.matrix import CSC, CSR
+from jax_ops._surrogate import without_derivative
 from jax_ops._synapse.delay import Timing
 from jax_ops._synapse.taps import Taps
 
@@ -87,6 +89,8 @@ class RuleLink(Node):
     # Whether a spike reaches an edge after its delay. If not, what the edge delivers is delayed.
     waits: bool = static()
     longest_delay: int = static()
+    # The first of those of its random numbers, which lie above all populations'.
+    stream: int = static()
 
     @property
     def delay_groups(self) -> int:
@@ -113,10 +117,11 @@ class Plan(Node):
 
 
 def lower(network: Circuit, resolution: Resolution, indexes: Indexes) -> Plan:
-    links, rules = [], []
+    links, rules, drawing = [], [], random_rules(network)
     for projection, wiring in zip(network.projections, indexes.wirings, strict=True):
         if isinstance(wiring, Wiring):
-            rules.append(_rule_link(network, projection, resolution, wiring))
+            stream = 2**31 + bisect_left(drawing, projection.name) * len(HOOKS) * MAX_DRAWS
+            rules.append(_rule_link(network, projection, resolution, wiring, stream))
         else:
             links += _links(network, projection, resolution, wiring)
     populations = [
@@ -133,7 +138,7 @@ def lower_populations(network: Circuit, resolution: Resolution) -> list[Cells]:
 
 
 def _rule_link(
-    network: Circuit, projection: Projection, resolution: Resolution, wiring: Wiring
+    network: Circuit, projection: Projection, resolution: Resolution, wiring: Wiring, stream: int
 ) -> RuleLink:
     rings = {hook: ring_of(network, projection, hook) for hook in ("on_pre", "on_step")}
     longest = longest_in(network, projection, resolution)
@@ -150,6 +155,7 @@ def _rule_link(
         scheme=scheme_in(network, projection, wiring.rule),
         waits=waits_at_source(projection),
         longest_delay=longest,
+        stream=stream,
     )
 
 
@@ -177,17 +183,12 @@ def _links(
     ]
 
 
-@jax.custom_jvp
 def _rounded(delays: jax.Array) -> jax.Array:
-    return delays
-
-
-@_rounded.defjvp
-def _refuse(*_: Any) -> Any:
-    raise TypeError(
+    message = (
         "a delay that is rounded to steps has no derivative; give its Projection interpolate=True, "
         "or hold it fixed with delay_steps or jax.lax.stop_gradient"
     )
+    return without_derivative(message, delays)
 
 
 def _cells(network: Circuit, resolution: Resolution, population: Population, stream: int) -> Cells:

@@ -13,7 +13,7 @@ from jax_ops._arrays import as_flag, as_key, as_size, is_concrete, is_integer, i
 from jax_ops._require import require, within
 from jax_ops._sim import chunks
 from jax_ops._sim.initial import as_variable, initial_state, with_edge_values, with_history
-from jax_ops._sim.layers import random_populations
+from jax_ops._sim.layers import random_populations, random_rules
 from jax_ops._sim.model import wide
 from jax_ops._sim.model.circuit import Circuit, as_parts, scheme_in
 from jax_ops._sim.model.node import Node, as_parameter, check_kind, check_sizes
@@ -69,7 +69,7 @@ class Network(Circuit):
             values: By population or plastic projection, and by name, variables that do not start at
                 their model's default.
         """
-        if key is None and random_populations(self):
+        if key is None and (random_populations(self) or random_rules(self)):
             raise TypeError(
                 "a network with Poisson inputs or noise needs a key, such as jax.random.key(0)"
             )

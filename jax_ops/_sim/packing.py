@@ -18,8 +18,8 @@ from jax_ops._sim.lower import Cells, Events, Link, Plan, RuleLink
 from jax_ops._sim.model.inputs import Timed
 from jax_ops._sim.model.population import Group
 from jax_ops._sim.model.probes import Probe, Weights, stride_of
-from jax_ops._sim.model.rules import Key
-from jax_ops._sim.model.scheme import ENDS, HOOKS, SPIKE
+from jax_ops._sim.model.rules import HOOKS, Key
+from jax_ops._sim.model.scheme import ENDS, SPIKE
 from jax_ops._sim.model.state import Arrays, State
 from jax_ops._sim.programs import Channel, program_of_cells, program_of_hook
 from jax_ops._sim.recorders import Recorder, finished, recorders_of, tallies_of
@@ -289,7 +289,7 @@ class Packer:
             return {"source" if key[0] == "pre" else "target": place}
 
         for hook in filter(dict(link.scheme.visits).__contains__, HOOKS):
-            program, reads, writes = program_of_hook(self._platform, link, hook)
+            program, reads, writes = program_of_hook(self._platform, link, hook, self._state)
             programs.append(program)
             hooks[hook] = {
                 "program": program.described,

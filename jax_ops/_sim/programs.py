@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._program.compiler import Compiler, Program
@@ -13,10 +14,12 @@ from jax_ops._program.random import compiled_poisson
 from jax_ops._program.trace import Fixed
 from jax_ops._program.words import from_words, to_words
 from jax_ops._sim.dynamics import Dynamics
-from jax_ops._sim.edges import NOW, STAMP, brought_up, visited
+from jax_ops._sim.edges import NOW, STAMP, brought_up, drawn, visited
 from jax_ops._sim.lower import Cells, Events, RuleLink
 from jax_ops._sim.model.inputs import Timed
-from jax_ops._sim.model.rules import Key, Rule
+from jax_ops._sim.model.rules import Key
+from jax_ops._sim.model.scheme import RANDOM
+from jax_ops._sim.model.state import State
 from jax_ops._sim.recorders import tallied
 
 # The number of an end among its population's and one of its channels, or None for the spike's size.
@@ -70,18 +73,24 @@ def program_of_cells(
 
 
 def program_of_hook(
-    platform: str, link: RuleLink, hook: str
+    platform: str, link: RuleLink, hook: str, state: State
 ) -> tuple[Program, list[Key], list[Key]]:
     """Also what it reads and writes. A last output is what it delivers."""
     scheme, visit = link.scheme, dict(link.scheme.visits)[hook]
     is_lazy = scheme.is_lazy and scheme.decaying_on_edges[0] in visit.writes
-    reads, writes = [*visit.reads, *[NOW, STAMP] * is_lazy], [*visit.writes, *[STAMP] * is_lazy]
+    draws = [key for key in visit.reads if key[0] == RANDOM]
+    clocks = [NOW, STAMP] if is_lazy else [NOW] * bool(draws)
+    reads, writes = (
+        [x for x in visit.reads if x not in draws] + clocks,
+        [*visit.writes, *[STAMP] * is_lazy],
+    )
     compiler = Compiler(platform, f"{type(link.rule).__name__}.{hook}", word=scheme.dtype)
 
-    def run(rule: Rule, words: list[Any]) -> list[Any]:
-        values = dict(zip(reads, words, strict=True))
+    def run(fixed: Any, words: list[Any]) -> list[Any]:
+        (rule, seed, clock, entry), values = fixed, dict(zip(reads, words, strict=True))
+        values |= {key: from_words([values[key]], np.dtype(np.int32)) for key in clocks}
+        values |= {k: drawn(seed, clock, values[NOW], link.stream, hook, k, entry) for k in draws}
         if is_lazy:
-            values |= {key: from_words([values[key]], np.dtype(np.int32)) for key in (NOW, STAMP)}
             values = brought_up(rule, scheme, values, values[NOW])
         changes, term = visited(rule, scheme, hook, values)
         results = [(values | changes)[key] for key in writes] + [term] * (
@@ -89,7 +98,11 @@ def program_of_hook(
         )
         return [to_words(x, scheme.dtype)[0] for x in results]
 
+    fixed = link.rule, list(state.seed), list(state._clock), jnp.arange(link.W.nnz, dtype=np.int32)
     words = [compiler.input(scheme.dtype) for _ in reads]
     with _explained():
-        outputs = compiler.call(run, jax.tree.map(_fixed, link.rule), words)
-        return compiler.finish([], outputs), reads, writes
+        return (
+            compiler.finish([], compiler.call(run, jax.tree.map(_fixed, fixed), words)),
+            reads,
+            writes,
+        )

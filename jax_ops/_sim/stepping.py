@@ -110,9 +110,17 @@ def _with_ring(state: State, target: Group, synapse: str, part: Any) -> State:
 def _scene(link: RuleLink, state: State, step: Any, pre: Any, post: Any) -> Scene:
     """With the link's history, if it has one."""
     if (history := state.history.get(link.name)) is None:
-        return Scene(step, {channel: x[None] for channel, x in pre.items()}, post)
+        return Scene(
+            step, state.seed, state._clock, {channel: x[None] for channel, x in pre.items()}, post
+        )
     slot = step % len(history[SPIKE])
-    return Scene(step, history | {k: history[k].at[slot].set(x) for k, x in pre.items()}, post)
+    return Scene(
+        step,
+        state.seed,
+        state._clock,
+        history | {k: history[k].at[slot].set(x) for k, x in pre.items()},
+        post,
+    )
 
 
 def refreshed(plan: Plan, link: RuleLink, state: State) -> Scene:

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._arrays import nan_unless
-from jax_ops._sim.edges import visited, visited_if
+from jax_ops._sim.edges import drawn, visited, visited_if
 from jax_ops._sim.folds import fold_over_groups
 from jax_ops._sim.lower import RuleLink
 from jax_ops._sim.model.rules import Key, Values
-from jax_ops._sim.model.scheme import SPIKE
+from jax_ops._sim.model.scheme import RANDOM, SPIKE
 from jax_ops._sim.wiring import View
 from jax_ops._synapse.delay import Timing, deliver
 
@@ -24,6 +24,9 @@ class Scene(NamedTuple):
     """What edges see of the end of a step."""
 
     step: jax.Array
+    # Of the state at the start of the step that is being taken.
+    seed: jax.Array
+    clock: jax.Array
     # By channel. Those of sources have a slot for each of the last steps.
     pre: dict[str, jax.Array]
     post: dict[str, jax.Array]
@@ -50,6 +53,10 @@ def _read(link: RuleLink, hook: str, scene: Scene, edges: Values, entries: Any) 
     """Also what the hook writes."""
 
     def one(key: Key) -> jax.Array:
+        if key[0] == RANDOM:
+            numbers = jnp.arange(link.W.nnz, dtype=np.int32) if entries is None else entries
+            now = jnp.int32(hook != "on_step")
+            return drawn(scene.seed, scene.clock, now, link.stream, hook, key, numbers)
         if key in edges:
             return _at(edges[key], entries)
         values = _seen(link, scene, key[0], link.scheme.channel(hook, key), entries)

@@ -25,6 +25,7 @@ from jax_ops._sim.model.sources import SpikeSource, Times
 from jax_ops._sim.resolution import Resolution
 from jax_ops._sparse.matrix import CSR
 from jax_ops._sparse.structure import coordinates
+from jax_ops._surrogate import without_derivative
 from jax_ops._synapse.delay import Timing
 
 
@@ -136,8 +137,8 @@ def _ends(W: CSR, source: Group, target: Group) -> list[Any]:
         rows, columns = coordinates(indices, indptr, W.shape)
     else:
         lengths = np.diff(np.maximum.accumulate(indptr.clip(0, W.nnz)), prepend=0, append=W.nnz)
-        rows = np.repeat(np.int32([W.shape[0], *range(W.shape[0] + 1)]), lengths)
-        is_inside = (rows < W.shape[0]) & (indices >= 0) & (indices < W.shape[1])
+        rows = np.repeat(np.arange(-1, W.shape[0] + 1, dtype=np.int32), lengths)
+        is_inside = (rows >= 0) & (rows < W.shape[0]) & (indices >= 0) & (indices < W.shape[1])
         rows, columns = (
             np.where(is_inside, rows, W.shape[0]),
             np.where(is_inside, indices, W.shape[1]),
@@ -198,21 +199,13 @@ def _on_device(tree: Any) -> Any:
     return jax.tree.map(one, tree)
 
 
-@jax.custom_jvp
-def _rounded(fraction: jax.Array) -> jax.Array:
-    return fraction
-
-
-@_rounded.defjvp
-def _refuse(*_: Any) -> Any:
-    raise TypeError(
+def _schedule(source: SpikeSource, dt: float) -> Schedule:
+    refusal = (
         "the times of a SpikeSource are rounded to steps, and have no derivative; pass them "
         "through jax.lax.stop_gradient, or learn a delay with interpolate=True"
     )
-
-
-def _schedule(source: SpikeSource, dt: float) -> Schedule:
-    steps, is_valid = Times(source.times.whole, _rounded(source.times.fraction)).in_steps(dt)
+    times = Times(source.times.whole, without_derivative(refusal, source.times.fraction))
+    steps, is_valid = times.in_steps(dt)
     is_padding = ~is_within(source.ids, 0, source.size - 1)
     message = f"the times of {source.name} must be from 0 to 2^31 steps"
     steps = require((is_valid | is_padding).all(), message, jnp.where(is_padding, -1, steps))

@@ -55,9 +55,8 @@ class Outlet {
 
 // This lane takes every `lanes`-th entry from `first`.
 template <class Real>
-__device__ inline void deliver(const Trial<Real>& trial, const Link& link, u32 row, u32 first,
-                               u32 end, u32 lanes) {
-  const Outlet<Real> outlet(trial, link);
+__device__ inline void deliver(const Trial<Real>& trial, const Link& link,
+                               const Outlet<Real>& outlet, u32 row, u32 first, u32 end, u32 lanes) {
   const Real size =
       kHasSizes && link.sizes != kNone ? *trial.shown(link.sizes, link.first + row) : 1;
   const u32* indices = link.indices.of<u32>(trial.index);

@@ -120,8 +120,9 @@ struct Block {
       const i32* offsets = link.indptr.of<i32>(trial.index) + row;
       const u32 first = max(__ldg(offsets), 0);
       const u32 end = min(u32(max(__ldg(offsets + 1), 0)), link.entries);
+      const Outlet<Real> outlet(trial, link);
       if (end <= first + kLongestLocalRow) {
-        deliver(trial, link, row, first + lane, end, lanes);
+        deliver(trial, link, outlet, row, first + lane, end, lanes);
         continue;
       }
       prefetch(trial, link, first, end, lane, lanes);
@@ -141,7 +142,7 @@ struct Block {
     for (u32 k = strip_number(threadIdx.x / kWarp); k < min(tasks, p.queue_capacity); k += warps) {
       const Task task = trial.queue()[k];
       const Link& link = trial.link(task.link);
-      deliver(trial, link, task.row, task.first + lane, task.end, kWarp);
+      deliver(trial, link, Outlet<Real>(trial, link), task.row, task.first + lane, task.end, kWarp);
     }
   }
 

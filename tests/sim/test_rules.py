@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ops as jo
 from jax_ops import sim
+from jax_ops._jax import threefry_2x32
+from jax_ops._program.random import threefry_word
 from tests.sim.networks import assert_identical
 from tests.support import assert_close, assert_equal, entry_rows, raises_each, random_structure
 
@@ -292,6 +294,51 @@ def test_a_slow_variable_returns_all_the_way_in_float32():
     assert_close(v, np.array([0.5 + 0.5 * (1 - 0.5 * np.exp(-10))]), 3e-7)
 
 
+class Unreliable(sim.Rule):
+    def initial(self, edge, pre, post):
+        edge.successes = edge.walk = 0.0
+
+    def on_pre(self, edge, pre, post):
+        is_released = edge.clock.uniform() < 0.3
+        edge.successes += is_released
+        return edge.w * is_released
+
+    def on_step(self, edge, pre, post):
+        edge.walk += edge.clock.normal() - edge.clock.normal()
+
+
+def test_each_edge_draws_its_own_numbers_in_each_step():
+    source, cells = (
+        sim.Population("source", 40, sim.Relay()),
+        sim.Population("cells", 50, sim.LI(tau=np.inf)),
+    )
+    links = [
+        sim.Projection(source, cells, np.ones((40, 50)), plasticity=Unreliable(), name=x)
+        for x in "ab"
+    ]
+    network = sim.Network([source, cells], links, [sim.Constant(source, 1)])
+    start = network.init(jax.random.key(0)).replace(step=jnp.int32(-30))
+    state = network.run(start, 100)[0]
+    assert_identical(network.run(network.run(start, 45)[0], 55)[0], state)
+    stepped = jax.lax.scan(lambda state, _: network.step(state), start, length=100)[0]
+    assert_close((stepped.edges, stepped.variables), (state.edges, state.variables), 1e-4)
+    samples = np.array(jax.tree.leaves(state.edges))
+    # Each bound is about four standard errors.
+    np.testing.assert_allclose(samples.mean(1), [30, 0, 30, 0], atol=1.3)
+    np.testing.assert_allclose(samples.var(1), [21, 200, 21, 200], rtol=0.13)
+    assert abs(np.corrcoef(samples) - np.eye(4)).max() < 0.09
+
+
+def test_the_words_of_edges_are_those_of_threefry(rng):
+    key, counters = (
+        rng.integers(2**32, size=2, dtype=np.uint32),
+        rng.integers(2**32, size=(2, 9), dtype=np.uint32),
+    )
+    assert_identical(
+        threefry_word(jnp.asarray(key), *jnp.asarray(counters)), threefry_2x32(key, counters)[0]
+    )
+
+
 def test_a_faint_reward_still_moves_a_float32_weight():
     source, cell = sim.SpikeSource("source", 1, [], []), sim.Population("cell", 1, sim.LI(rest=1))
     rule = sim.RewardSTDP(potentiation=0, depression=0, high=2, tau_eligibility=1e9, signal="v")
@@ -361,6 +408,11 @@ def takes_the_weight(self, edge, pre, post):
     return edge.w
 
 
+def drifts(self, edge, pre, post):
+    pre.x += edge.clock.normal()
+    return edge.w
+
+
 def jumps(self, edge, pre, post):
     post.v += edge.w
 
@@ -393,9 +445,9 @@ test_errors = raises_each(
             "uses what differs by entry": lambda: using(
                 np.ones(3), on_step=SUMS, drive=lambda self, total, post: sim.Drive(self.p * total)
             ),
-            "draws random numbers": lambda: using(
-                on_pre=lambda self, edge, *_: edge.clock.normal()
-            ),
+            "pre.x depends on a random number": lambda: using(initial=shared, on_pre=drifts),
+            "Own.on_spike is none of the hooks": lambda: using(on_spike=SUMS),
+            "needs a key": lambda: using(on_pre=lambda self, edge, *_: edge.clock.normal()),
             "has no derivative": lambda: jax.grad(delayed)(0.5),
         },
         AttributeError: {

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jax_ops import sim
+from jax_ops._sim.model.population import traits_of
 from tests.sim.networks import assert_identical, whole_matrix
 from tests.support import assert_close, assert_equal, raises_each
 
@@ -65,6 +66,21 @@ def test_sizes_multiply_rows_of_any_length(rng, length):
     assert_equal(counts, np.ceil(sizes).sum(0)[5:])
     assert_equal(totals, sizes.sum(0))
     assert_equal(bits.unpack()[:9], sizes > 0)
+
+
+def test_built_in_neurons_are_known_to_fire_spikes_of_one():
+    neurons = (
+        sim.LIF,
+        sim.AdaptiveLIF,
+        sim.AdEx,
+        sim.Izhikevich,
+        sim.HodgkinHuxley,
+        sim.LI,
+        sim.Relay,
+    )
+    populations = [sim.Population("cells", 1, kind()) for kind in neurons]
+    graded = [traits_of(each, 0.1, np.dtype(np.float32)).is_graded for each in populations]
+    assert graded == [False] * 6 + [True]
 
 
 def test_counts_of_sizes_neither_wrap_nor_stall():

@@ -80,7 +80,7 @@ class Clock(Pickled):
         return moved(self.dt / 6, jax.tree.map(lambda a, b, c, d: a + 2 * (b + c) + d, *stages))
 
     def normal(self) -> jax.Array:
-        """A standard normal number, another for each call, neuron and step."""
+        """A standard normal number, another for each call, step, and neuron or edge."""
         return self._drawn(noise.normal)
 
     def uniform(self) -> jax.Array:
@@ -95,7 +95,9 @@ class Clock(Pickled):
 
     def _drawn(self, distribution: Callable[..., jax.Array]) -> jax.Array:
         if self._draws is None:
-            raise TypeError("only the clock that a network gives to update draws random numbers")
+            raise TypeError(
+                "only the clock that a network gives to a neuron or a hook draws random numbers"
+            )
         return distribution(self._draws.word(), self._draws.dtype)
 
 

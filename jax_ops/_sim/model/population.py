@@ -33,10 +33,18 @@ class Group(Pickled):
     start: int
     stop: int
     # As int32, the neurons of a group that is not all of its range in order.
-    _chosen: bytes | None = field(default=None, repr=False)
+    _chosen: bytes | None = None
 
     def __post_init__(self) -> None:
         as_size("stop", self.stop, as_size("start", self.start, 0, MAX_NEURONS) + 1, MAX_NEURONS)
+
+    def __repr__(self) -> str:
+        chosen = (
+            np.array2string(self.ids, threshold=8, separator=", ")
+            if self._chosen
+            else f"{self.start}:{self.stop}"
+        )
+        return f"{self.population}[{chosen}]"
 
     @property
     def size(self) -> int:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._arrays import as_array, check_range
+from jax_ops._arrays import as_array, check_range, nan_unless
 from jax_ops._sim.model.clock import Clock
 from jax_ops._sim.model.neurons import Drive
 from jax_ops._sim.model.node import Model, Parameter, as_parameter
@@ -18,6 +19,7 @@ from jax_ops._sparse.matrix import CSR
 Key = tuple[str, str]
 Values = dict[Key, Any]
 
+HOOKS = "on_pre", "on_post", "on_step"
 SIDES = "edge", "pre", "post"
 WEIGHT = "edge", "w"
 
@@ -28,6 +30,11 @@ class Decaying(NamedTuple):
     tau: Any
     rest: Any = 0.0
 
+    def _exponent(self, dt: float, dtype: np.dtype) -> jax.Array:
+        """Of one step's decay."""
+        tau = jnp.asarray(self.tau, dtype)
+        return nan_unless(tau >= 0, -dt / tau)
+
 
 class Rule(Model):
     """The base of what happens on the edges of a projection. A subclass is a dataclass of
@@ -35,7 +42,8 @@ class Rule(Model):
 
     A parameter is a number, or has one for each entry. The methods read and assign attributes:
 
-    - `edge` has the weight `w`, the rule's variables, and the target's `clock`.
+    - `edge` has the weight `w`, the rule's variables, and the target's `clock`, whose random
+      numbers differ for each edge.
     - `pre` is the source as the edge sees it, a delay ago, and `post` is the target. Each has its
       neuron's and its synapses' variables, and the rule's. In `on_pre` and `on_post`, `spike` is
       the size of its spike, or 0.
@@ -52,6 +60,9 @@ class Rule(Model):
     """
 
     def __post_init__(self) -> None:
+        own = set(dir(self)) - set(HOOKS) - {field.name for field in dataclasses.fields(self)}
+        if strange := sorted(name for name in own if name.startswith("on_")):
+            raise TypeError(f"{type(self).__name__}.{strange[0]} is none of the hooks, {HOOKS}")
         for name, value in self._parameters().items():
             is_matrix = isinstance(value, CSR) or as_array(name, value).ndim == 2
             value = as_matrix(name, value) if is_matrix else value

@@ -12,8 +12,10 @@ import numpy as np
 from jax_ops._sim.model.clock import Clock
 from jax_ops._sim.model.dependence import dependence, is_zero
 from jax_ops._sim.model.neurons import Drive
+from jax_ops._sim.model.noise import Draws
 from jax_ops._sim.model.population import check_distinct
 from jax_ops._sim.model.rules import (
+    HOOKS,
     WEIGHT,
     Call,
     Decaying,
@@ -23,9 +25,10 @@ from jax_ops._sim.model.rules import (
     declared,
 )
 
-HOOKS = "on_pre", "on_post", "on_step"
 ENDS = "pre", "post"
 SPIKE = "spike"
+# The side of the random words that a hook draws, whose names are their numbers.
+RANDOM = "random"
 
 _TOTAL = "drive", "total"
 
@@ -56,6 +59,8 @@ class Scheme:
     # For each end, the channels that edges read.
     channels: tuple[tuple[str, ...], ...] = ((), ())
     is_frozen: bool = False
+    # How many random numbers each hook takes.
+    draws: tuple[int, ...] = (0, 0, 0)
     # The variables that may creep toward another value than 0, by steps that float32 would lose.
     creeping: tuple[Key, ...] = ()
 
@@ -82,16 +87,24 @@ class Scheme:
 
     def keys(self, hook: str) -> list[Key]:
         spikes = [] if hook == "on_step" else [(side, SPIKE) for side in ENDS]
-        return [WEIGHT, *self.own, *self.others, *spikes]
+        words = [(RANDOM, str(k)) for k in range(self.draws[HOOKS.index(hook)])]
+        return [WEIGHT, *self.own, *self.others, *spikes, *words]
 
-    def call(self, rule: Rule, hook: str, values: Values) -> tuple[Values, Any]:
+    def call(
+        self, rule: Rule, hook: str, values: Values, draws: list[Draws] | None = None
+    ) -> tuple[Values, Any]:
         """What the hook assigns and returns. Values that no result needs may be left out."""
         given = dict.fromkeys(self.keys(hook), jnp.zeros((), self.dtype))
         given |= {key: x for key, x in values.items() if key in given}
         if (side := hook.removeprefix("on_")) in ENDS and side not in self.graded:
             given[side, SPIKE] = jnp.ones((), self.dtype)
         free = [key for key in (WEIGHT, *self.own) if side == "step" or key[0] in ("edge", side)]
-        call = Call(rule, hook, given, self.clock, free, self.is_frozen)
+        words = Draws(
+            [x.astype(np.uint32) for key, x in given.items() if key[0] == RANDOM], self.dtype
+        )
+        if draws is not None:
+            draws.append(words)
+        call = Call(rule, hook, given, self.clock._drawing(words), free, self.is_frozen)
         result, user = getattr(rule, hook)(*call.sides), call.user
         changes = {
             key: _number(f"{user} assigns", ".".join(key), x, self.dtype)
@@ -182,7 +195,11 @@ def _scheme(
     if any(WEIGHT in part for key in decaying for part in starts[key]):
         raise TypeError(f"in {user}.initial, a Decaying cannot depend on edge.w")
     scheme = Scheme(clock, dtype, own, decaying, (), tuple(set(others) - set(own)), graded)
-    found = {hook: sources(partial(scheme.call, hook=hook), scheme.keys(hook)) for hook in HOOKS}
+    draws: list[Draws] = []
+    found = {x: sources(partial(scheme.call, hook=x, draws=draws), scheme.keys(x)) for x in HOOKS}
+    if any(each.count for each in draws):
+        scheme = replace(scheme, draws=tuple(each.count for each in draws))
+        found = {x: sources(partial(scheme.call, hook=x), scheme.keys(x)) for x in HOOKS}
 
     assigned = {hook: changes for hook, (changes, _) in found.items()}
     assigned["initial"] = {k: frozenset().union(*jax.tree.leaves(x)) for k, x in starts.items()}
@@ -217,8 +234,9 @@ def _ends_that_differ_by_entry(
         for (side, name), sources in changes.items():
             foreign = [key for key in sources if isinstance(key, tuple) and key[0] != side]
             if side in ENDS and foreign:
+                cause = "a random number" if min(foreign)[0] == RANDOM else ".".join(min(foreign))
                 raise TypeError(
-                    f"in {user}.{method}, {side}.{name} depends on {'.'.join(min(foreign))}, but "
+                    f"in {user}.{method}, {side}.{name} depends on {cause}, but "
                     "all edges of a neuron share it. Make it a variable of edge"
                 )
             ends |= {side} if sources & by_entry else set()
