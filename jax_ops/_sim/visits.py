@@ -14,9 +14,10 @@ from jax_ops._arrays import nan_unless
 from jax_ops._sim.edges import drawn, visited, visited_if
 from jax_ops._sim.folds import fold_over_groups
 from jax_ops._sim.lower import RuleLink
-from jax_ops._sim.model.rules import Key, Values
+from jax_ops._sim.model.rules import WEIGHT, Key, Values
 from jax_ops._sim.model.scheme import RANDOM, SPIKE
 from jax_ops._sim.wiring import View
+from jax_ops._sparse.structure import if_sound
 from jax_ops._synapse.delay import Timing, deliver
 
 
@@ -172,4 +173,9 @@ def visit(hook: str, link: RuleLink, scene: Scene, edges: Values, ring: Any) -> 
         return _visit_all(hook, link, scene, edges, ring)
     function = jax.custom_jvp(partial(_visit_some, hook))
     function.defjvp(partial(jax.jvp, partial(_visit_all, hook)))
-    return function(link, scene, edges, ring)
+    edges, ring = function(link, scene, edges, ring)
+    if ring is not None:
+        return edges, if_sound(link.W.indptr, link.W.nnz, ring)
+    if not link.synapses:  # Only the weights can show a bad matrix.
+        edges |= {WEIGHT: if_sound(link.W.indptr, link.W.nnz, edges[WEIGHT])}
+    return edges, None

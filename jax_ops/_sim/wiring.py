@@ -21,7 +21,7 @@ from jax_ops._sim.model.projection import (
     waits_at_source,
 )
 from jax_ops._sim.model.rules import Rule
-from jax_ops._sim.model.sources import SpikeSource, Times
+from jax_ops._sim.model.sources import LAST_STEP, SpikeSource, Times
 from jax_ops._sim.resolution import Resolution
 from jax_ops._sparse.matrix import CSR
 from jax_ops._sparse.structure import coordinates
@@ -154,12 +154,8 @@ def _ends(W: CSR, source: Group, target: Group) -> list[Any]:
 def _wiring(
     network: Circuit, projection: Projection, resolution: Resolution
 ) -> Wiring | View | None:
-    W, source, target, rule = (
-        projection.W,
-        projection.source,
-        projection.target,
-        projection.plasticity,
-    )
+    W, rule = projection.W, projection.plasticity
+    source, target = projection.source, projection.target
     is_chosen = source._chosen or target._chosen
     if not (rule or is_chosen):
         return None
@@ -207,7 +203,7 @@ def _schedule(source: SpikeSource, dt: float) -> Schedule:
     times = Times(source.times.whole, without_derivative(refusal, source.times.fraction))
     steps, is_valid = times.in_steps(dt)
     is_padding = ~is_within(source.ids, 0, source.size - 1)
-    message = f"the times of {source.name} must be from 0 to 2^31 steps"
+    message = f"the times of {source.name} must be from 0 to {LAST_STEP} steps"
     steps = require((is_valid | is_padding).all(), message, jnp.where(is_padding, -1, steps))
     xp, (steps, ids) = _library(steps, source.ids)
     order = xp.argsort(steps)

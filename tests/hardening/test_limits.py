@@ -57,6 +57,11 @@ def poisson(events):
     return sim.Network([own := cells()], inputs=[sim.Poisson(own, events * 1000.0, 1.0)], dt=1)
 
 
+def firing_at(step):
+    network = sim.Network([sim.SpikeSource("source", 1, [step], [0])], dt=1)
+    return network.step(network.init())
+
+
 def drawing(count):
     class Drawing(sim.Neuron):
         def initial(self):
@@ -108,6 +113,8 @@ CALLS = {
     "Populations, projections or inputs of a network": lambda n: sim.Network(
         [own := cells()], inputs=[sim.Constant(own, 1.0)] * n
     ),
+    "Spikes of a `SpikeSource`": lambda n: sim.SpikeSource("source", 1, floats(n), integers(n)),
+    "Step of the last of those": firing_at,
     "Probes of a `run`": lambda n: run(1, lambda cells: [sim.Counts(cells)] * n),
     "Mean Poisson events in a step, for each input": poisson,
     "Random numbers that a model draws in a step": drawing,

@@ -294,6 +294,22 @@ def test_a_slow_variable_returns_all_the_way_in_float32():
     assert_close(v, np.array([0.5 + 0.5 * (1 - 0.5 * np.exp(-10))]), 3e-7)
 
 
+def test_a_bad_traced_matrix_spoils_a_step():
+    source, cells = sim.SpikeSource("a", 2, [0], [0]), sim.Population("b", 2, sim.LI())
+    sink, rule = sim.SpikeSource("c", 2, [], []), sim.STDP(potentiation=1, depression=1, high=9)
+
+    def stepped(indptr):
+        W = jo.CSR((np.ones(2, np.float32), np.arange(2), indptr), shape=(2, 2))
+        links = [sim.Projection(source, target, W, plasticity=rule) for target in (cells, sink)]
+        network = sim.Network([source, cells, sink], links)
+        state = network.step(network.step(network.init())[0])[0]
+        return state.variables["b"]["v"], state.weights["a_to_c"]
+
+    good, bad = np.swapaxes(jax.vmap(stepped)(np.int32([[0, 1, 2], [0, 2, 1]])), 0, 1)
+    assert_equal(good, [[1, 0], [1, 1]])
+    assert np.isnan(bad).all()
+
+
 class Unreliable(sim.Rule):
     def initial(self, edge, pre, post):
         edge.successes = edge.walk = 0.0

@@ -118,7 +118,7 @@ def test_listed_spikes_fire_in_the_nearest_step(rng, advance, size):
 
 @pytest.mark.parametrize("dt", [0.1, 0.03, 1 / 3])
 def test_late_spikes_keep_their_steps_under_jit(dt):
-    first = 2_000_000_011
+    first = 1_999_999_011
     source = sim.SpikeSource("source", 3, (first + np.array([0.4, 1.6, 3])) * dt, [0, 1, 2])
     network = sim.Network([source], dt=dt)
     state = network.init().replace(step=jnp.int32(first))
@@ -175,7 +175,7 @@ test_errors = raises_each(
             "times[0] is -1": lambda: sim.SpikeSource("s", 2, [-1], [0]),
             "ids[0] is 2": lambda: sim.SpikeSource("s", 2, [1], [2]),
             "must have the shape of ids": lambda: sim.SpikeSource("s", 2, [1, 2], [0]),
-            "from 0 to 2^31 steps": lambda: sizes_at([1e9]),
+            "from 0 to 2000000000 steps": lambda: sizes_at([1e9]),
             "for a rate over time, give hold": lambda: sim.PoissonSource("s", 2, [1, 2, 3]),
             "at most 640000 Hz": lambda: sim.Network([sim.PoissonSource("s", 2, 1e6)]),
             "takes no input": lambda: sim.Network([SOURCE], inputs=[sim.Constant(SOURCE, 1)]),

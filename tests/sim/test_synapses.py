@@ -75,6 +75,19 @@ def test_a_rate_model_sums_over_its_edges(rng, delay):
     assert_close(network.run(state, 12, sim.Trace(cells, "r"))[1], np.array(rates[delay:]), 1e-5)
 
 
+class Wrapped(sim.AdaptiveLIF):
+    def update(self, state, drive, clock):
+        return jax.jit(super().update, static_argnums=2)(state, drive, clock)
+
+
+def test_a_drive_may_pass_through_a_transformation():
+    populations = [sim.Population(kind.__name__, 1, kind()) for kind in (Wrapped, sim.AdaptiveLIF)]
+    network = sim.Network(populations, inputs=[sim.Constant(each, 10) for each in populations])
+    got, expected = network.run(network.init(), 20, list(map(sim.Trace, populations)))[1]
+    assert_close(got, expected)
+    assert got[-1] > -64.5
+
+
 def using(neuron=None, **methods):
     cell = sim.Population(
         "cell", 1, neuron or sim.LI(), {"own": type("Own", (sim.Synapse,), methods)()}

@@ -39,9 +39,12 @@ class Drive(NamedTuple):
 class JoinedDrive(Drive):
     """What a network gives to `update`."""
 
-    parts: Mapping[str | None, Drive]
+    # A copy that JAX has made, as for `cond`, has none.
+    parts: Mapping[str | None, Drive] | None = None
 
     def of(self, synapse: str) -> Drive:
+        if self.parts is None:
+            return super().of(synapse)
         try:
             return self.parts[synapse]
         except KeyError:
@@ -52,7 +55,7 @@ class JoinedDrive(Drive):
         return _with_parts(super()._replace(**changes), self.parts)
 
 
-def _with_parts(total: Drive, parts: Mapping[str | None, Drive]) -> JoinedDrive:
+def _with_parts(total: Drive, parts: Mapping[str | None, Drive] | None) -> JoinedDrive:
     drive = JoinedDrive(*total)
     drive.parts = parts
     return drive

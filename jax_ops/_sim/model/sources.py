@@ -18,6 +18,7 @@ from jax_ops._sparse.structure import as_indices
 
 # The synapse through which a source's spikes reach its neurons.
 INLET = "delta"
+LAST_STEP = 2_000_000_000
 
 
 class Source(Population):
@@ -42,7 +43,7 @@ class Times(Node):
         return np.asarray(np.asarray(self.whole, np.float64) + np.asarray(self.fraction), dtype)
 
     def in_steps(self, dt: float) -> tuple[jax.Array, jax.Array]:
-        """The nearest step of each, and whether that is one that an int32 can count."""
+        """The nearest step of each, and whether that is from 0 to `LAST_STEP`."""
         rough = (self.whole.astype(np.float32) + self.fraction) / dt
         steps, rest = jnp.zeros_like(self.whole), self.fraction * (1 / dt)
         # By bytes, so that only what is less than a step for each is left to floats.
@@ -51,8 +52,9 @@ class Times(Node):
             steps += byte * int(min(whole, MAX_AXIS))
             rest += byte.astype(np.float32) * part
         rest += rest * 2.0**-22  # Up from halfway, in spite of those roundings.
-        is_valid = (self.whole >= 0) & (self.fraction >= 0) & (rough < MAX_AXIS - 2**10)
-        return steps + jnp.floor(rest + 0.5).astype(np.int32), is_valid
+        steps += jnp.floor(rest + 0.5).astype(np.int32)
+        has_not_wrapped = (self.whole >= 0) & (self.fraction >= 0) & (rough < MAX_AXIS - 2**10)
+        return steps, has_not_wrapped & (steps <= LAST_STEP)
 
 
 class SpikeSource(Source):
@@ -66,7 +68,9 @@ class SpikeSource(Source):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(ids=to_jax("ids", as_indices("ids", self.ids, self.size)))
+        ids = as_indices("ids", self.ids, self.size)
+        as_size("the number of spikes", len(ids), 0, MAX_AXIS)
+        self._set(ids=to_jax("ids", ids))
         if not isinstance(self.times, Times):
             times = as_array("times", self.times)
             check_range("times", times, 0, MAX_AXIS, f"must be from 0 to {MAX_AXIS} ms")
