@@ -57,6 +57,7 @@ def poisson(events):
     return sim.Network([own := cells()], inputs=[sim.Poisson(own, events * 1000.0, 1.0)], dt=1)
 
 
+@jax.ensure_compile_time_eval()
 def firing_at(step):
     network = sim.Network([sim.SpikeSource("source", 1, [step], [0])], dt=1)
     return network.step(network.init())
