@@ -234,7 +234,7 @@ class TsodyksMarkram(_BuiltIn):
 
     At an arrival, `u` grows by `release * (1 - u)`. Then `u * (1 - used)` is added to `used`, and
     delivered times the weight. `u` decays with `tau_facilitation` ms, and `used` with
-    `tau_recovery` ms.
+    `tau_recovery` ms. Spikes that share a step deplete in turn, each with the `u` of the first.
 
     Args:
         tau_facilitation: 0 for none.
@@ -253,10 +253,11 @@ class TsodyksMarkram(_BuiltIn):
         pre.used = Decaying(self.tau_recovery)
 
     def on_pre(self, edge: Any, pre: Any, post: Any) -> Any:
-        pre.u += self.release * (1 - pre.u)
-        released = pre.u * (1 - pre.used)
+        kept = (1 - pre.u) * (1 - self.release)
+        released = (1 - kept**pre.spike) * (1 - pre.used)
+        pre.u = 1 - (1 - pre.u) * (1 - self.release) ** pre.spike
         pre.used += released
-        return edge.w * released
+        return edge.w * released / pre.spike
 
 
 class NMDA(_BuiltIn):

@@ -94,10 +94,10 @@ class Scheme:
         self, rule: Rule, hook: str, values: Values, draws: list[Draws] | None = None
     ) -> tuple[Values, Any]:
         """What the hook assigns and returns. Values that no result needs may be left out."""
-        given = dict.fromkeys(self.keys(hook), jnp.zeros((), self.dtype))
+        given: Values = dict.fromkeys(self.keys(hook), jnp.zeros((), self.dtype))
         given |= {key: x for key, x in values.items() if key in given}
         if (side := hook.removeprefix("on_")) in ENDS and side not in self.graded:
-            given[side, SPIKE] = jnp.ones((), self.dtype)
+            given[side, SPIKE] = 1  # An int, so that a power of it costs nothing.
         free = [key for key in (WEIGHT, *self.own) if side == "step" or key[0] in ("edge", side)]
         words = Draws(
             [x.astype(np.uint32) for key, x in given.items() if key[0] == RANDOM], self.dtype
