@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import jax
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental import multihost_utils
@@ -32,6 +33,7 @@ __all__ = [
     "Tracer",
     "UndefinedPrimal",
     "Zero",
+    "checkpoint_name",
     "custom_partitioning",
     "instantiate_zeros",
     "is_undefined_primal",
@@ -110,6 +112,11 @@ def varying_axes(aval: Any) -> frozenset[Any]:
 
 def literal_value(literal: Any) -> jax.Array:
     return jax.numpy.asarray(literal.val, literal.aval.dtype)
+
+
+def variables(values: Sequence[Any]) -> list[Any]:
+    """Once each, and without the literals."""
+    return list(dict.fromkeys(x for x in values if not isinstance(x, Literal)))
 
 
 def zeros_of(aval: Any) -> jax.Array:

@@ -5,7 +5,9 @@
 
 // Known to be whole and aligned.
 template <class T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+struct alignas(N&(N - 1)            ? sizeof(T)
+               : sizeof(T) * N < 16 ? sizeof(T) * N
+                                    : 16) Vector {
   T values[N];
 
   __device__ T& operator[](u32 i) { return values[i]; }

@@ -80,7 +80,7 @@ class Builder:
         return result
 
     def _simplified(self, name: str, a: Value, b: Value, c: Value | None = None) -> Value | None:
-        if name == "select" and a.kind == "constant":
+        if name == "select" and (a.kind == "constant" or b is c):
             return b if a.is_constant(1) else c
         for x, y in (a, b), (b, a):
             is_unchanged = (name == "add" or (name, y) == ("sub", b)) and y.is_constant(0)

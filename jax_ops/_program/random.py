@@ -26,7 +26,9 @@ def random_words(key: jax.Array, stream: int, step: jax.Array, size: int) -> jax
     """
     pairs = jnp.arange(-(-size // 2), dtype=np.uint32)
     counters = jnp.stack([pairs, jnp.broadcast_to(step[0], pairs.shape)])
-    return threefry_2x32((key[0] + step[1], key[1] + np.uint32(stream)), counters).T.ravel()[:size]
+    # Added as a pair, since JAX cannot lower a Threefry that has only one word of its key mapped.
+    own = key + jnp.stack([step[1], np.uint32(stream)])
+    return threefry_2x32((own[0], own[1]), counters).T.ravel()[:size]
 
 
 def threefry_word(key: Any, x: Any, y: Any) -> jax.Array:

@@ -21,12 +21,17 @@ def even_chunk(steps: int, most: int) -> int:
 
 
 def in_chunks(
-    advance: Callable[[int, Any, Arrays], Any], state: Any, xs: Arrays, steps: int, chunk: int
+    advance: Callable[[int, Any, Arrays], Any],
+    state: Any,
+    xs: Arrays,
+    steps: int,
+    chunk: int,
+    policy: Any = None,
 ) -> tuple[Any, Arrays]:
-    """`advance` scans over so many steps."""
+    """`advance` scans over so many steps. `policy` is that of `jax.checkpoint`."""
     chunks, rest = divmod(steps, chunk)
     whole = [x[: steps - rest].reshape(chunks, chunk, *x.shape[1:]) for x in xs]
-    again = jax.checkpoint(partial(advance, chunk), prevent_cse=False)
+    again = jax.checkpoint(partial(advance, chunk), prevent_cse=False, policy=policy)
     state, ys = lax.scan(again, state, whole, chunks)
     ys = [y.reshape(steps - rest, *y.shape[2:]) for y in ys]
     if rest:

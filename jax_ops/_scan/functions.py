@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ops._arrays import MAX_AXIS, as_size
-from jax_ops._jax import Literal, literal_value, part_of, scan_counts, with_weak_type
+from jax_ops._jax import Literal, literal_value, part_of, scan_counts, variables, with_weak_type
 from jax_ops._scan import running
 from jax_ops._scan.chunks import LEAST_CHUNK
 from jax_ops._scan.recurrence import why_not_on_gpu
 from jax_ops._scan.scalar import NotElementwise
-from jax_ops._scan.splitting import DELAYED, FUSED, LOOP, Part, Split, split, variables
+from jax_ops._scan.splitting import DELAYED, FUSED, LOOP, Part, Split, split
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -33,7 +33,7 @@ def scan(
     """`jax.lax.scan`, with the same values and derivatives up to rounding.
 
     Whatever does not feed back into itself runs over all steps at once, and a recurrence that is
-    elementwise but for dense products runs in one kernel each way. `explain_scan` shows the parts.
+    elementwise but for its products runs in one kernel each way. `explain_scan` shows the parts.
 
     Args:
         unroll: For the parts that stay a `lax.scan`.
@@ -146,15 +146,15 @@ def explain_scan(f: Step, init: Any, xs: Any = None, length: int | None = None) 
 
 def _described(part: Part) -> tuple[str, bool]:
     how, reason = part.how, part.reason
-    if part.cycle:
-        avals = part.cycle.avals
+    if part.fused:
+        avals = (cycle := part.fused.cycle).avals
         are_floats = tuple(jnp.issubdtype(x.dtype, jnp.floating) for x in avals.flat())
         try:
             if any(are_floats):
-                part.cycle.backward(are_floats)
+                cycle.backward(are_floats)
         except NotElementwise as error:
             how, reason = f"{how}, and backward {LOOP}", str(error)
-        if why := why_not_on_gpu(avals.state[0].shape, avals.matrices):
+        if why := why_not_on_gpu(cycle.whole.shape, cycle.wiring, avals.matrices):
             how, reason = f"{FUSED} on a CPU, and {LOOP} on a GPU", why
     counts = Counter(equation.primitive.name for equation in part.equations)
     names = ", ".join(name if count == 1 else f"{count} {name}" for name, count in counts.items())

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ops._jax import Literal, SymbolicZero, literal_value, part_of, zeros_of
+from jax_ops._jax import Literal, SymbolicZero, literal_value, part_of, variables, zeros_of
 from jax_ops._scan.linear import linear
 from jax_ops._scan.loop import Arrays, Operands
-from jax_ops._scan.splitting import Part, variables
+from jax_ops._scan.splitting import Part
 from jax_ops._surrogate import tied
 
 _WEIGHT_PLACES = {"dot_general": (0, 1), "csr_product": (0,)}

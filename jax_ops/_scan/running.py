@@ -12,7 +12,6 @@ from jax_ops._jax import Literal, literal_value, part_of, with_weak_type
 from jax_ops._scan import hoisting, packing
 from jax_ops._scan.chunks import LEAST_CHUNK, even_chunk, in_chunks
 from jax_ops._scan.loop import Arrays, Operands
-from jax_ops._scan.products import real_of
 from jax_ops._scan.splitting import DELAYED, LOOP, MAPPED, Part, Split
 
 # Splitting holds values for many steps that a plain scan holds for one. They may always take this
@@ -36,7 +35,7 @@ def automatic_chunk(split: Split, steps: int, mapped: Sequence[Any]) -> int:
         for each in part.equations
         for x in each.outvars
     ]
-    held += [each.outvars[0] for part in split.parts for each in part.products]
+    held += [x for part in split.parts if part.fused for x in part.fused.results]
     if (each := _bytes(list(set(held)))) <= _TIMES_THE_JOB * _bytes(mapped):
         return steps
     cached = _FREE_BYTES // each
@@ -67,15 +66,22 @@ def run(split: Split, operands: Arrays, steps: int, chunk: int, unroll: Any) -> 
         states, stacks = dict(zip(changing, state, strict=True)), dict(zip(inputs, xs, strict=True))
         for part in split.parts:
             own = [each.outvars[0] for each in part.carries]
-            operands = Operands(
-                [fixed[x] for x in part.parameters],
-                [fixed[x.invars[1]].astype(real_of(part.products)) for x in part.products],
-                [states[x] for x in own],
-                [stacks[x] for x in part.inputs],
-                [],
-            )
-            after, outputs = _run_part(split.closed, part, operands, length, unroll)
-            states.update(zip(own, after, strict=True))
+            # Another part's carry is read in all steps.
+            values = fixed | stacks | {x: states[x] for x in own}
+
+            def read(x: Any, values: Any = values) -> jax.Array:
+                return literal_value(x) if isinstance(x, Literal) else values[x]
+
+            if part.fused:
+                last, outputs = part.fused(read, length)
+                states.update(last)
+            else:
+                given = (
+                    list(map(read, each))
+                    for each in (part.parameters, [], own, part.inputs, [], [])
+                )
+                after, outputs = _run_part(split.closed, part, Operands(*given), length, unroll)
+                states.update(zip(own, after, strict=True))
             stacks.update(zip(part.outputs, outputs, strict=True))
 
         def stack(x: Any) -> jax.Array:
@@ -97,9 +103,7 @@ def run(split: Split, operands: Arrays, steps: int, chunk: int, unroll: Any) -> 
 def _run_part(
     closed: Any, part: Part, operands: Operands, steps: int, unroll: Any
 ) -> tuple[Arrays, Arrays]:
-    if part.cycle:
-        return part.cycle(operands, steps)
-    parameters, _, state, xs, _ = operands
+    parameters, _, state, xs, *_ = operands
     if part.how == LOOP:
         return hoisting.loop(closed, part, operands, steps, unroll)
     if part.how == DELAYED:

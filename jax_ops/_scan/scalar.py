@@ -1,5 +1,6 @@
 """Reads a jaxpr of arrays as the function of one element that it is, if it is one."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -42,17 +43,34 @@ class ScalarForm(NamedTuple):
     instructions: int
 
 
-def scalar_form(step: Step, avals: Any, fed: int, sums: int) -> ScalarForm:
+class Whole(NamedTuple):
+    """What the arrays of a step broadcast to."""
+
+    shape: Shape
+    # If so, a last axis may be shorter, and the step's last parameter counts along that axis.
+    is_ragged: bool = False
+    # That parameter's element.
+    place: Any = None
+
+    def holds(self, own: Shape) -> bool:
+        is_short = self.is_ragged and own and own[-1] < self.shape[-1]
+        return fits((*own[:-1], 1) if is_short else own, self.shape)
+
+
+def scalar_form(step: Step, avals: Any, whole: Whole, fed: int, sums: int) -> ScalarForm:
     """Of a step on arrays. Its first `sums` outputs may be sums, and its last `fed` feed it."""
-    (closed, results), shape = jax.make_jaxpr(step, return_shape=True)(*avals), avals[1][0].shape
+    (closed, results), shape = jax.make_jaxpr(step, return_shape=True)(*avals), whole.shape
     results = jax.tree.unflatten(jax.tree.structure(results), closed.out_avals)
     shapes, found = [x.shape for x in jax.tree.leaves(avals)], list[Element]()
-    if not all(fits(own, shape) for own in shapes):
+    if not all(map(whole.holds, shapes)):
         raise NotElementwise("arrays of several shapes")
 
     def function(*arguments: Arrays) -> Any:
         pairs = zip(jax.tree.leaves(arguments), shapes, strict=True)
-        found[:] = per_element(closed, [Element(x, axes_of(own, shape)) for x, own in pairs], shape)
+        placed = whole._replace(place=arguments[0][-1]) if whole.is_ragged else whole
+        found[:] = per_element(
+            closed, [Element(x, axes_of(own, shape)) for x, own in pairs], placed
+        )
         return jax.tree.unflatten(jax.tree.structure(results), [x.value for x in found])
 
     try:
@@ -65,13 +83,13 @@ def scalar_form(step: Step, avals: Any, fed: int, sums: int) -> ScalarForm:
         raise NotElementwise(what) from None
     # What XLA works out beforehand takes arrays too.
     arrays = len(shapes) + len(found) + len(program["scalars"])
-    if 4 * arrays > layout("scan", "MOST_ARRAYS") or avals[1][0].size > MAX_AXIS:
+    if 4 * arrays > layout("scan", "MOST_ARRAYS") or math.prod(shape) > MAX_AXIS:
         raise NotElementwise("so many arrays or elements")
     after, ys, terms = results
     may_sum = [False] * len(after) + [k < sums for k in range(len(ys))] + [True] * len(terms)
     for x, aval, is_sum in zip(found, closed.out_avals, may_sum, strict=True):
-        is_in_place = fits(aval.shape, shape) and x.axes == axes_of(aval.shape, shape)
-        if not is_in_place or (not is_sum and (x.summed or aval.shape != shape)):
+        is_in_place = whole.holds(aval.shape) and x.axes == axes_of(aval.shape, shape)
+        if not is_in_place or (not is_sum and (x.summed or x.axes != axes_of(shape, shape))):
             raise NotElementwise("a sum or an exchange of axes")
     types = [tuple(x.dtype for x in each) for each in (ys[: len(ys) - fed], terms)]
     summed = [x.summed for x, is_sum in zip(found, may_sum, strict=True) if is_sum]
@@ -90,8 +108,8 @@ def fits(own: Shape, shape: Shape) -> bool:
     )
 
 
-def per_element(closed: Any, arguments: Sequence[Element], shape: Shape) -> list[Element]:
-    """Applies a jaxpr to one element of each of its arrays, all of which broadcast to `shape`."""
+def per_element(closed: Any, arguments: Sequence[Element], whole: Whole) -> list[Element]:
+    """Applies a jaxpr to one element of each of its arrays, all of which the whole holds."""
     jaxpr = getattr(closed, "jaxpr", closed)
     known = dict(zip(jaxpr.invars, arguments, strict=True))
     for variable, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
@@ -109,7 +127,7 @@ def per_element(closed: Any, arguments: Sequence[Element], shape: Shape) -> list
         operands = list(map(read, equation.invars))
         body = body_of(equation)
         results = (
-            per_element(body, operands, shape) if body else _applied(equation, operands, shape)
+            per_element(body, operands, whole) if body else _applied(equation, operands, whole)
         )
         if results is None:
             raise NotElementwise(equation.primitive.name + source_line(equation))
@@ -117,7 +135,7 @@ def per_element(closed: Any, arguments: Sequence[Element], shape: Shape) -> list
     return list(map(read, jaxpr.outvars))
 
 
-def _applied(equation: Any, operands: list[Element], shape: Shape) -> list[Element] | None:
+def _applied(equation: Any, operands: list[Element], whole: Whole) -> list[Element] | None:
     name, params = ops.operation_name(equation.primitive.name, equation.params), equation.params
     if name in ops.UNCHANGED:
         return operands
@@ -127,9 +145,15 @@ def _applied(equation: Any, operands: list[Element], shape: Shape) -> list[Eleme
     if name == "reduce_sum":
         along = {first.axes[k] for k in params["axes"]} - {None}
         axes = tuple(axis for k, axis in enumerate(first.axes) if k not in params["axes"])
-        return [Element(first.value, axes, first.summed | along)]
+        sizes, value = (
+            dict(zip(first.axes, equation.invars[0].aval.shape, strict=True)),
+            first.value,
+        )
+        if (last := len(whole.shape) - 1) in along and sizes[last] < whole.shape[last]:
+            value = jnp.where(whole.place < sizes[last], value, 0)
+        return [Element(value, axes, first.summed | along)]
     if name in ("broadcast_in_dim", "reshape", "squeeze"):
-        moved = _moved(first, equation.invars[0].aval.shape, result.shape, params, shape)
+        moved = _moved(first, equation.invars[0].aval.shape, result.shape, params, whole)
         return None if moved is None else [first._replace(axes=moved)]
     if not ops.is_elementwise(name) or (name == "bitcast" and result.ndim != len(first.axes)):
         return None
@@ -158,7 +182,7 @@ def _repeats(axes: Sequence[int | None]) -> bool:
     return len(set(real)) < len(real)
 
 
-def _moved(x: Element, given: Shape, result: Shape, params: Any, shape: Shape) -> Any:
+def _moved(x: Element, given: Shape, result: Shape, params: Any, whole: Whole) -> Any:
     """The axes after a broadcast, or after a change of those of size 1. None for anything else."""
     if "broadcast_dimensions" not in params:
         if params.get("dimensions") and "new_sizes" in params:
@@ -168,9 +192,9 @@ def _moved(x: Element, given: Shape, result: Shape, params: Any, shape: Shape) -
         real = (axis for axis in x.axes if axis is not None)
         return tuple(None if size == 1 else next(real) for size in result)
     kept = dict(zip(params["broadcast_dimensions"], x.axes, strict=True))
-    aligned = axes_of(result, shape)
+    aligned = axes_of(result, whole.shape)
     new = {k: aligned[k] for k in range(len(result)) if kept.get(k) is None and result[k] != 1}
-    if new and not fits(result, shape):
+    if new and not whole.holds(result):
         return None
     axes = tuple(new.get(k, kept.get(k)) for k in range(len(result)))
     return None if _repeats(axes) or x.summed & set(axes) else axes

@@ -1,7 +1,7 @@
 """Splits a step into parts, each of which runs over all steps before the next begins.
 
 Take its dataflow graph, with the carry as back edges. What is on no cycle is mapped over time. A
-cycle becomes a kernel if it is elementwise but for dense products, and otherwise a `lax.scan`.
+cycle becomes a kernel if it is elementwise but for its products, and otherwise a `lax.scan`.
 """
 
 from collections import defaultdict
@@ -13,11 +13,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_ops._jax import Literal, body_of, equations_in, part_of, source_line, varying_axes
+from jax_ops._jax import (
+    Literal,
+    body_of,
+    equations_in,
+    part_of,
+    source_line,
+    variables,
+    varying_axes,
+)
 from jax_ops._program import ops
-from jax_ops._scan import packing, products
-from jax_ops._scan.cycle import Cycle
-from jax_ops._scan.loop import Operands, cut
+from jax_ops._scan import packing, products, rings
+from jax_ops._scan.fusing import Fused
 from jax_ops._scan.scalar import NotElementwise, fits
 
 MAPPED, FUSED, LOOP, DELAYED = (
@@ -50,9 +57,7 @@ class Part:
     outputs: list[Any] = field(default_factory=list)
     # From lists of the parameters, the state and the inputs to the next state and the outputs.
     step: Callable[..., Any] = lambda *_: None
-    cycle: Cycle | None = None
-    # Those of its equations that the cycle does as products, whose matrices are no parameters.
-    products: list[Any] = field(default_factory=list)
+    fused: Fused | None = None
     # Whether it is one product of spikes with weights.
     is_layer: bool = False
 
@@ -65,10 +70,6 @@ class Split(NamedTuple):
     invariant: list[Any]
     fixed: set[Any]
     parts: list[Part]
-
-
-def variables(values: Sequence[Any]) -> list[Any]:
-    return list(dict.fromkeys(x for x in values if not isinstance(x, Literal)))
 
 
 def inlined(closed: Any) -> Any:
@@ -108,7 +109,7 @@ def split(closed: Any, constants: int, carried: int) -> Split:
     if not any(x.primitive.name == "dot_general" for x in looping(plain)):
         return plain
     other = _split(products.squared(plain.closed, looping(plain), plain.fixed), constants, carried)
-    return max(plain, other, key=lambda each: sum(len(part.products) for part in each.parts))
+    return max(plain, other, key=lambda x: sum(len(y.fused.products) for y in x.parts if y.fused))
 
 
 def _split(closed: Any, constants: int, carried: int) -> Split:
@@ -134,8 +135,12 @@ def _split(closed: Any, constants: int, carried: int) -> Split:
             readers[variable].add(part)
     for variable in variables(jaxpr.outvars[carried:]):
         readers[variable].add(None)
+    # The first value of a carry does not count.
+    binary = packing.binary_variables(jaxpr)
+    carried_spikes = [bool(binary.intersection(variables(x.invars))) for x in carries]
+    spiking = packing.binary_variables(jaxpr, [False] * constants + carried_spikes)
     for part in parts:
-        _connect(closed, part, fixed, readers)
+        _connect(closed, part, fixed, readers, spiking)
     return Split(closed, carries, invariant, fixed, parts)
 
 
@@ -215,6 +220,9 @@ def _kind(closed: Any, nodes: list[Any], is_cycle: bool, fixed: set[Any]) -> tup
     avals = [x.aval for node in nodes for x in node.outvars]
     types = {(x.shape, x.sharding, varying_axes(x)) for x in avals}
     equations = [node for node in nodes if not isinstance(node, Carry)]
+    if is_cycle and any(rings.is_transfer(x, fixed) for x in equations):
+        reason = _why_not_through_rings(nodes, equations, fixed)
+        return (LOOP if reason else (FUSED, id(nodes[0]))), reason
     others = (x for x in equations if not (is_cycle and products.is_square(x, fixed)))
     other = next((x for x in others if not _is_elementwise(x, avals[0].shape)), None)
     if other is None and len(types) == 1:
@@ -222,6 +230,23 @@ def _kind(closed: Any, nodes: list[Any], is_cycle: bool, fixed: set[Any]) -> tup
     if not is_cycle and _can_be_mapped(closed, other := equations[0]):
         return MAPPED, None
     return LOOP, other.primitive.name + source_line(other) if other else "arrays of several shapes"
+
+
+def _why_not_through_rings(nodes: list[Any], equations: list[Any], fixed: set[Any]) -> str | None:
+    """Such a cycle may have layers of several widths, which its kernel lays over each other."""
+    for x in equations:
+        is_done = rings.is_transfer(x, fixed) or x.primitive.name in rings.ABSORBED
+        if not (is_done or (x.outvars and _is_elementwise(x, x.outvars[0].aval.shape))):
+            return x.primitive.name + source_line(x)
+    hidden = rings.ring_variables(equations)
+    arrays = [x for node in nodes for x in node.outvars if x not in hidden]
+    arrays += [x.invars[1] for x in equations if x.primitive.name in rings.TRANSFERS[:2]]
+    # A last axis of 1 may broadcast.
+    kinds = {
+        (x.aval.shape[:-1], x.aval.shape[-1:] > (1,), x.aval.ndim, varying_axes(x.aval))
+        for x in arrays
+    }
+    return "arrays of several shapes" if len(kinds) > 1 else None
 
 
 def _is_elementwise(equation: Any, shape: tuple[int, ...]) -> bool:
@@ -260,7 +285,9 @@ def _can_be_mapped(closed: Any, equation: Any) -> bool:
     return True
 
 
-def _connect(closed: Any, part: Part, fixed: set[Any], readers: dict[Any, set[Any]]) -> None:
+def _connect(
+    closed: Any, part: Part, fixed: set[Any], readers: dict[Any, set[Any]], spiking: set[Any]
+) -> None:
     nodes = [*part.carries, *part.equations]
     made = [x for node in nodes for x in node.outvars]
     read = [x for x in variables([x for node in nodes for x in node.invars]) if x not in set(made)]
@@ -281,33 +308,6 @@ def _connect(closed: Any, part: Part, fixed: set[Any], readers: dict[Any, set[An
     part.step = step
     if part.how == FUSED:
         try:
-            _fuse(closed, part)
+            part.fused = Fused(closed, part.equations, part.carries, part.outputs, fixed, spiking)
         except NotElementwise as error:
             part.how, part.reason = LOOP, str(error)
-
-
-def _fuse(closed: Any, part: Part) -> None:
-    dots = [x for x in part.equations if x.primitive.name == "dot_general"]
-    others = [x for x in part.equations if x.primitive.name != "dot_general"]
-    state, after = [x.outvars[0] for x in part.carries], [x.invars[0] for x in part.carries]
-    read = set(variables([x for node in (*others, *part.carries) for x in node.invars]))
-    parameters, results = [x for x in part.parameters if x in read], [x.outvars[0] for x in dots]
-    function = part_of(
-        closed,
-        others,
-        [*parameters, *state, *part.inputs, *results],
-        [*after, *part.outputs, *(x.invars[0] for x in dots)],
-    )
-    real = products.real_of(dots)
-
-    def step(parameters: list[Any], state: list[Any], inputs: list[Any]) -> Any:
-        xs, given = cut(inputs, len(part.inputs))
-        pairs = zip(given, results, strict=True)
-        found = function(*parameters, *state, *xs, *(x.astype(y.aval.dtype) for x, y in pairs))
-        after, ys, operands = cut(found, len(state), len(part.outputs))
-        return after, ys + [x.astype(real) for x in operands], []
-
-    matrices = [x.invars[1].aval.update(dtype=real) for x in dots]
-    own, *rest = ([x.aval for x in each] for each in (parameters, state, part.inputs, []))
-    part.cycle = Cycle(step, Operands(own, matrices, *rest), any(map(products.is_exact, dots)))
-    part.parameters, part.products = parameters, dots

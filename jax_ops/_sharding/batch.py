@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -91,11 +92,14 @@ class Batch:
     def on_shard(
         self, function: Function, mesh_axes: MeshAxes, *operands: jax.Array
     ) -> list[jax.Array]:
-        results, pairs = function(*operands), zip(self.results[0], mesh_axes, strict=True)
-        summed = tuple(name for place, names in pairs if place is None for name in names)
-        if not summed:
-            return results
-        return self.combine(partial(lax.psum, axis_name=summed), results, *operands)
+        def summed(places: Places) -> tuple[Any, ...]:
+            pairs = zip(places, mesh_axes, strict=True)
+            return tuple(name for place, names in pairs if place is None for name in names)
+
+        results, axes = function(*operands), list(map(summed, self.results))
+        if axes[0]:
+            return self.combine(partial(lax.psum, axis_name=axes[0]), results, *operands)
+        return [lax.psum(x, names) if names else x for x, names in zip_longest(results, axes)]
 
 
 def mesh_of(avals: Sequence[Any]) -> AbstractMesh | None:

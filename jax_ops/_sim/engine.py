@@ -19,7 +19,7 @@ from jax_ops._native import layout
 from jax_ops._primitive import Op
 from jax_ops._rules import Axes, aval_like
 from jax_ops._sim import packing
-from jax_ops._sim.lower import Plan
+from jax_ops._sim.lower import Link, Plan
 from jax_ops._sim.model.node import finite_or_nan
 from jax_ops._sim.model.probes import Probe, layout_of
 from jax_ops._sim.model.scheme import SPIKE
@@ -27,6 +27,7 @@ from jax_ops._sim.model.sources import INLET
 from jax_ops._sim.model.state import State, empty_sums
 from jax_ops._sim.stepping import run_in_steps
 from jax_ops._sim.wiring import View, kernel_delays
+from jax_ops._synapse.procedural import Procedural
 
 Probes = tuple[Probe, ...]
 
@@ -89,8 +90,12 @@ def _scales(plan: Plan, state: State, _: Any) -> jax.Array:
     arriving: dict[tuple[str, str], list[tuple[Any, int]]] = defaultdict(list)
     for link in plan.links:
         reach = _GROWTH if plan.cells(link.source.population).is_graded else 1
+        # No target is drawn so much more often than the mean.
+        terms = (
+            link.W.nnz if link.outdegree is None else _GROWTH * (link.W.nnz // link.target.size + 1)
+        )
         arriving[link.target.population, link.synapse].append(
-            (reach * largest(link.W.data), link.W.nnz)
+            (reach * largest(link.weights), terms)
         )
     for rule in plan.rules:
         for hook, synapse in rule.synapses:
@@ -116,14 +121,24 @@ def _power_of_two(power: jax.Array, dtype: np.dtype) -> jax.Array:
     return jax.lax.bitcast_convert_type(bits, dtype)
 
 
+def _queued(link: Link, has_windows: bool) -> int:
+    """The most tasks, of one step or of two windows."""
+    rows, entries = link.source._span, link.W.nnz
+    tasks = entries // _TASK + max(entries // _LONGEST_LOCAL_ROW, rows * has_windows)
+    if link.outdegree is not None:
+        tasks = rows * min(-(-link.outdegree // _TASK), layout("engine", "MOST_DRAWN_TASKS"))
+    return tasks * (1 + has_windows)
+
+
 def _scratch_words(plan: Plan, state: State, probes: Probes) -> tuple[int, int]:
     """The 16-byte words that a GPU needs for its tables, and for each team of blocks."""
     parts = [*plan.populations, *plan.links, *packing.timed_inputs(plan), *probes]
     tables = 32 * len(parts)
-    team = 1 + sum(link.W.nnz // _TASK + link.W.nnz // _LONGEST_LOCAL_ROW for link in plan.links)
+    team = 1 + sum(_queued(link, plan.least_delay != 1) for link in plan.links)
     for link in plan.rules:
         tables += 128 + 12 * len(link.scheme.keys("on_pre"))
         slots = state.history[link.name][SPIKE].shape[-2] if link.name in state.history else 2
+        team += link.W.nnz // _LONGEST_LOCAL_ROW + 1
         team += 1 + (slots * (link.source._span + 1) + 2 * (link.target._span + 1)) // 4
     return tables, team
 
@@ -132,11 +147,14 @@ def _lists(plan: Plan, entry_rows: list[jax.Array]) -> list[jax.Array]:
     """The arrays of links, rules and inputs, with a row for each trial or one for all."""
     lists, real, none = [], plan.dtype, jnp.zeros((1, 0), np.int32)
     for link in plan.links:
-        view = link.view or View(link.W.indptr.astype(np.int32), link.W.indices.astype(np.int32))
+        if isinstance(W := link.W, Procedural):
+            view = View(none, jax.lax.bitcast_convert_type(W._seed, np.int32))
+        else:
+            view = link.view or View(W.indptr.astype(np.int32), W.indices.astype(np.int32))
         is_ready = link.delays.dtype in (np.uint8, np.uint16)
         values = (
             link.delays if is_ready else kernel_delays(link.delays, link.timing),
-            link.W.data.astype(real),
+            link.weights.astype(real),
         )
         lists += [view.indptr, view.others, *(_in_order(x, view.positions) for x in values)]
     for rule, rows in zip(plan.rules, entry_rows, strict=True):

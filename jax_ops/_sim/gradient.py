@@ -1,11 +1,11 @@
 """The derivative of a run: that of `step`, along the spikes that the engine fired.
 
 A replay rounds differently, so left alone it would drift off. Each chunk of it starts from the
-engine's state, and delivers the engine's spikes.
+engine's state, and delivers the engine's spikes. `scan` fuses it, and the engine gives all values.
 """
 
 import math
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,18 +13,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ops._arrays import is_float
-from jax_ops._jax import SymbolicZero
+from jax_ops._bits.pack import unpack_bits
+from jax_ops._jax import SymbolicZero, checkpoint_name
 from jax_ops._scan.chunks import even_chunk, in_chunks
+from jax_ops._scan.functions import scan
 from jax_ops._sim import engine
-from jax_ops._sim.lower import Plan
+from jax_ops._sim.lower import Link, Plan
+from jax_ops._sim.model import wide
 from jax_ops._sim.model.population import Group
-from jax_ops._sim.model.probes import Counts, Probe, Spikes
+from jax_ops._sim.model.probes import Counts, Probe, Spikes, Weights, bytes_of, layout_of, stride_of
 from jax_ops._sim.model.state import State
-from jax_ops._sim.stepping import places_of, step, values_of
+from jax_ops._sim.packing import timed_inputs
+from jax_ops._sim.stepping import row_of, signals_of, step, values_of
+from jax_ops._sim.wiring import View
+from jax_ops._sparse.matrix import CSR
 from jax_ops._surrogate import tied
 
 Results = tuple[State, list[jax.Array]]
+
+# The steps of a chunk may always take this much, or so many times what inputs and records take.
+_FREE_BYTES, _TIMES_THE_JOB = 1 << 26, 16
 
 
 def run(
@@ -42,10 +50,8 @@ def run(
         active = {k: d for k, d in given.items() if not isinstance(d, SymbolicZero)}
 
         def of_active(own: dict[int, jax.Array]) -> Results:
-            plan, state, steps = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | own).values())
-            results = exact(*lax.stop_gradient((plan, state, steps)))
-            empty = list(map(jnp.zeros_like, results[1]))
-            return tied(results, _replayed(plan, state, probes, empty, length or 0))
+            plan, state, _ = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | own).values())
+            return _replayed(plan, state, probes, capacity, length or 0)
 
         return jax.jvp(of_active, [{k: leaves[k] for k in active}], [active])
 
@@ -65,36 +71,136 @@ def _check(probes: engine.Probes, length: int | None) -> None:
             )
 
 
-def _replayed(
-    plan: Plan, first: State, probes: engine.Probes, empty: list[jax.Array], length: int
-) -> Results:
-    rasters = tuple(
-        Spikes(Group(cells.name, 0, cells.size), plan.dtype) for cells in plan.populations
+def _whole(plan: Plan, name: str) -> Group:
+    return Group(name, 0, plan.cells(name).size)
+
+
+def _between_populations(plan: Plan, link: Link) -> Link:
+    """The same entries, with no group to cut out of the spikes or the ring."""
+    source, target = (_whole(plan, x.population) for x in (link.source, link.target))
+    # The runner has compared the structures.
+    if (source, target) == (link.source, link.target) or not isinstance(link.W, CSR):
+        return link.replace(of_delays=None)
+    indptr, others, positions, _ = link.view or View(link.W.indptr, link.W.indices)
+    data, delays = (
+        x if positions is None or x.shape != positions.shape else x[positions]
+        for x in (link.W.data, link.delays)
     )
-    places = [places_of(probe, first) for probe in probes]
+    indptr = jnp.pad(indptr, (link.source.start, source.stop - link.source.stop), "edge")
+    others = jnp.where((others >= 0) & (others < link.target._span), others + link.target.start, -1)
+    W = CSR._unchecked((source.size, target.size), data, others, indptr)
+    return link.replace(source=source, target=target, W=W, delays=delays, of_delays=None, view=None)
 
-    def noted(probe: Probe, array: jax.Array, place: Any, state: State, fired: Any) -> jax.Array:
-        if not (array.size and is_float(array)):
-            return array
-        values = values_of(probe, state, fired).astype(array.dtype)
-        # Added, so that the backward pass only reads the record's cotangent.
-        return array + values if array.ndim == 1 else array.at[place].add(values, mode="drop")
 
-    def one(carry: Results, given: Any) -> tuple[Results, None]:
-        t, spikes = given
-        forced = {cells.name: own for cells, own in zip(plan.populations, spikes, strict=True)}
-        state, fired = step(plan, carry[0], {}, forced)
-        arrays = map(
-            partial(noted, state=state, fired=fired), probes, carry[1], [f(t) for f in places]
-        )
-        return (state, list(arrays)), None
+def _chunk(plan: Plan, state: State, probes: engine.Probes, length: int) -> int:
+    least = math.isqrt(length)
+    if plan.rules:
+        return even_chunk(length, least)
+    # About what a replay holds for each step: spikes, arrivals, signals, and their cotangents.
+    arrays = (
+        2 + len(state.pending[x.name]) + len(state.variables[x.name]) + 2 * len(x.signals)
+        for x in plan.populations
+    )
+    each = (
+        sum(count * x.size for count, x in zip(arrays, plan.populations, strict=True))
+        * plan.dtype.itemsize
+    )
+    job = bytes_of(probes, length, state) + sum(x.values.nbytes for x in timed_inputs(plan))
+    most = max(least, max(_FREE_BYTES, _TIMES_THE_JOB * job) // each)
+    return length if most >= length else even_chunk(length, most)
+
+
+def _twins(
+    plan: Plan, first: State, probes: engine.Probes, spikes: dict[str, jax.Array], steps: int
+) -> Results:
+    """What a run gives, up to rounding, if its neurons fire those spikes."""
+    phases = {probe: wide.divided(first._clock, stride_of(probe))[1] for probe in probes}
+    # Edges are too many to keep for every step.
+    of_edges = {
+        x: jnp.zeros_like(layout_of(x, steps, first)) for x in probes if isinstance(x, Weights)
+    }
+    of_neurons = [x for x in probes if x not in of_edges]
+
+    def one(carry: Any, given: Any) -> Any:
+        (state, arrays), (t, forced, signals) = carry, given
+        state, fired = step(plan, state, {}, forced, signals)
+        arrays = [
+            array.at[row_of(probe, phases[probe], t)].add(
+                values_of(probe, state, fired), mode="drop"
+            )
+            for probe, array in zip(of_edges, arrays, strict=True)
+        ]
+        return (state, arrays), [values_of(probe, state, fired) for probe in of_neurons]
+
+    def sampled(probe: Probe, values: jax.Array) -> jax.Array:
+        if (every := stride_of(probe)) == 1:
+            return values.sum(0) if isinstance(probe, Counts) else values
+        ends = jnp.arange(1, -(-steps // every) + 1, dtype=np.uint32) * every
+        return values.at[ends - 1 - phases[probe]].get(mode="fill", fill_value=0)
+
+    times = jnp.arange(steps, dtype=np.int32)
+    given = times, spikes, jax.vmap(lambda t: signals_of(plan, first._later(t)))(times)
+    carry = first, [*of_edges.values()]
+    (state, arrays), values = (
+        lax.scan(one, carry, given) if plan.rules else scan(one, carry, given, checkpoint=None)
+    )
+    found = dict(
+        zip([*of_edges, *of_neurons], [*arrays, *map(sampled, of_neurons, values)], strict=True)
+    )
+    return state, [found[probe] for probe in probes]
+
+
+def _replayed(
+    plan: Plan, first: State, asked: engine.Probes, capacity: int, length: int
+) -> Results:
+    layouts = [layout_of(probe, capacity, first) for probe in asked]
+    if not length:
+        return first, list(map(jnp.zeros_like, layouts))
+    probes = tuple(
+        replace(x, dtype=plan.dtype) if isinstance(x, Counts | Spikes) else x for x in asked
+    )
+    rasters = tuple(
+        Spikes(_whole(plan, x.name), plan.dtype if x.is_graded else None) for x in plan.populations
+    )
+    joined = plan.replace(links=[_between_populations(plan, link) for link in plan.links])
+    chunk = _chunk(plan, first, probes, length)
+
+    def noted(probe: Probe, array: jax.Array, piece: jax.Array, done: jax.Array) -> jax.Array:
+        if isinstance(probe, Counts):
+            return array + piece
+        passed = wide.divided(first._clock, stride_of(probe))[1] + done.astype(np.uint32)
+        return lax.dynamic_update_slice_in_dim(array, piece, passed // stride_of(probe), 0)
 
     def advance(steps: int, carry: Results, times: list[jax.Array]) -> tuple[Results, list[Any]]:
-        exact, spikes = engine.run(*lax.stop_gradient((plan, carry[0])), steps, rasters, steps)
-        (state, arrays), _ = lax.scan(one, carry, (times[0], spikes))
-        return (tied(exact, state), arrays), []
+        exact, records = engine.run(
+            *lax.stop_gradient((plan, carry[0])), steps, probes + rasters, steps
+        )
+        spikes = {
+            x.name: own
+            if x.is_graded
+            else unpack_bits(checkpoint_name(own, "bits"), x.size).astype(plan.dtype)
+            for x, own in zip(plan.populations, records[len(probes) :], strict=True)
+        }
+        state, pieces = tied(
+            (exact, records[: len(probes)]), _twins(joined, carry[0], probes, spikes, steps)
+        )
+        return (
+            state,
+            [noted(*each, times[0][0]) for each in zip(probes, carry[1], pieces, strict=True)],
+        ), []
 
-    if not length:
-        return first, empty
-    times, chunk = [jnp.arange(length, dtype=np.int32)], even_chunk(length, math.isqrt(length))
-    return in_chunks(advance, (first, empty), times, length, chunk)[0]
+    def empty(probe: Probe) -> jax.Array:
+        # A piece may have a last row that is not yet due.
+        every = stride_of(probe)
+        return jnp.zeros_like(layout_of(probe, max(capacity, length) + every * (every > 1), first))
+
+    start, times = (first, list(map(empty, probes))), [jnp.arange(length, dtype=np.int32)]
+    policy = jax.checkpoint_policies.save_only_these_names("bits")
+    (state, arrays), _ = (
+        advance(length, start, times)
+        if chunk == length
+        else in_chunks(advance, start, times, length, chunk, policy)
+    )
+    return state, [
+        x[: len(like)].astype(like.dtype) for x, like in zip(arrays, layouts, strict=True)
+    ]

@@ -25,6 +25,8 @@ from jax_ops._sim.wiring import Indexes, Schedule, View, Wiring, longest_in
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._surrogate import without_derivative
 from jax_ops._synapse.delay import Timing
+from jax_ops._synapse.low_rank import LowRank
+from jax_ops._synapse.procedural import Procedural
 from jax_ops._synapse.taps import Taps
 
 
@@ -65,13 +67,29 @@ class Link(Node):
     source: Group = static()
     target: Group = static()
     synapse: str = static()
-    W: CSR
+    W: CSR | Procedural
     delays: Any
     timing: Timing = static()
     # The matrix that the delays came on, if any.
     of_delays: CSR | CSC | None
     # Where neurons are chosen by index, the entries as the engine takes them.
     view: View | None
+
+    @property
+    def weights(self) -> jax.Array:
+        """One for each entry, one for all, or the ends of a procedural range."""
+        return self.W.weights if isinstance(self.W, Procedural) else self.W.data
+
+    @property
+    def outdegree(self) -> int | None:
+        """Of a procedural matrix."""
+        return self.W._outdegree if isinstance(self.W, Procedural) else None
+
+    def with_weights(self, weights: jax.Array) -> "Link":
+        W = self.W
+        return self.replace(
+            W=W._with_weights(weights) if isinstance(W, Procedural) else W.with_data(weights)
+        )
 
 
 class RuleLink(Node):
@@ -103,6 +121,8 @@ class Plan(Node):
     links: list[Link]
     rules: list[RuleLink]
     dtype: np.dtype = static()
+    # The steps that neurons can take without each other's spikes. None if only the delays can say.
+    least_delay: int | None = static()
 
     def cells(self, name: str) -> Cells:
         return next(cells for cells in self.populations if cells.name == name)
@@ -128,7 +148,11 @@ def lower(network: Circuit, resolution: Resolution, indexes: Indexes) -> Plan:
         cells.replace(schedule=indexes.schedules.get(cells.name))
         for cells in lower_populations(network, resolution)
     ]
-    return Plan(populations, links, rules, network.dtype)
+    graded = {cells.name for cells in populations if cells.is_graded}
+    must_meet = rules or not links or any(link.source.population in graded for link in links)
+    least = resolution.least_delay
+    must_meet = must_meet or any(link.timing.most == 1 for link in links)
+    return Plan(populations, links, rules, network.dtype, 1 if must_meet else least)
 
 
 def lower_populations(network: Circuit, resolution: Resolution) -> list[Cells]:
@@ -168,7 +192,7 @@ def _links(
         source=projection.source,
         target=projection.target,
         synapse=queue_of(network, projection)[1],
-        W=projection.W,
+        W=projection.W.tocsr() if isinstance(projection.W, LowRank) else projection.W,
         delays=jnp.asarray(delays),
         timing=timing,
         of_delays=delays_of(projection)[2],
@@ -178,7 +202,7 @@ def _links(
         return [link.replace(delays=_rounded(link.delays))]
     taps = Taps(link.delays.astype(network.dtype), 1.0, timing.least, timing.most)
     return [
-        link.replace(W=link.W.with_data(link.W.data.astype(network.dtype) * shares), delays=slots)
+        link.with_weights(link.weights.astype(network.dtype) * shares).replace(delays=slots)
         for slots, shares in map(taps.at, range(2))
     ]
 

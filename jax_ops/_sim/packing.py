@@ -18,12 +18,14 @@ from jax_ops._sim.lower import Cells, Events, Link, Plan, RuleLink
 from jax_ops._sim.model.inputs import Timed
 from jax_ops._sim.model.population import Group
 from jax_ops._sim.model.probes import Probe, Weights, stride_of
+from jax_ops._sim.model.projection import MAX_DELAY_STEPS
 from jax_ops._sim.model.rules import HOOKS, Key
 from jax_ops._sim.model.scheme import ENDS, SPIKE
 from jax_ops._sim.model.state import Arrays, State
 from jax_ops._sim.programs import Channel, program_of_cells, program_of_hook
 from jax_ops._sim.recorders import Recorder, finished, recorders_of, tallies_of
 from jax_ops._sim.stepping import refreshed
+from jax_ops._sim.wiring import kernel_delays
 
 # Arrays over a population are padded to a multiple of this.
 BLOCK = layout("program", "BLOCK")
@@ -164,10 +166,13 @@ class Packer:
             "populations": [text for text, _ in cells],
             "links": list(map(self._link, plan.links)),
             "rules": [text for text, _ in rules],
+            "least_delay": [plan.least_delay or 1, plan.least_delay or MAX_DELAY_STEPS],
             "probes": list(map(self._probe, recorders(plan, state, self._probes, self._capacity))),
         }
         programs = [program for _, program in cells] + [x for _, some in rules for x in some]
-        count = jnp.pad(steps.astype(np.uint32)[None], (0, 1))
+        count, least = (
+            jnp.pad(jnp.asarray(x, np.uint32)[None], (0, 1)) for x in (steps, _least_delay(plan))
+        )
         starts = [timed._wide_start() for timed in timed_inputs(plan)]
         carried, edges = jax.tree.leaves(list(self._carried.values())), list[jax.Array]()
         for link in plan.rules:
@@ -175,7 +180,7 @@ class Packer:
             edges += [to_words(values[key], real)[0] for key in kept_by_engine(link.scheme)]
         return Packed(
             Described(json.dumps(described, separators=(",", ":"))),
-            jnp.concatenate([count, state._clock, state.seed, *starts]),
+            jnp.concatenate([count, state._clock, state.seed, least, *starts]),
             jnp.array([x for program in programs for x in program.scalars], real),
             _joined([x for _, program in cells for x in program.rows], real),
             jnp.concatenate([jnp.zeros(0, np.int32), *map(_columns, self._chosen)]),
@@ -277,6 +282,7 @@ class Packer:
             "target": self._group(link.target),
             "ring": self._ring(link.target, link.synapse),
             "longest_delay": link.timing.most,
+            "outdegree": link.outdegree,
         }
 
     def _rule(self, link: RuleLink) -> tuple[dict[str, Any], list[Program]]:
@@ -320,6 +326,14 @@ class Packer:
             names = [(part, name) for part, arrays in parts for name in sorted(arrays)]
             kind = {"trace": {"variable": names.index(subject), "every": every}}
         return {"neurons": {"selection": self._selection(probe.group), "kind": kind}}
+
+
+def _least_delay(plan: Plan) -> Any:
+    """A delay that is not valid counts as 0."""
+    if plan.least_delay:
+        return plan.least_delay
+    delays = (kernel_delays(x.delays, x.timing).astype(np.int32) for x in plan.links)
+    return jnp.stack([x.min(initial=MAX_DELAY_STEPS) for x in delays]).min()
 
 
 def _place(channel: Channel, shown: dict[Channel, jax.Array]) -> int | None:

@@ -14,6 +14,7 @@ from jax_ops._arrays import as_array, is_concrete
 from jax_ops._sim.model.circuit import Circuit, Slots
 from jax_ops._sim.model.node import Model
 from jax_ops._sim.model.population import Population
+from jax_ops._sim.model.projection import least_delay
 
 # Steps are fine below this many ms, or where a time constant takes more than so many. A step's
 # change is then small enough to round away, with `v` a microvolt short of its goal.
@@ -29,6 +30,8 @@ class Resolution:
     fine: frozenset[str]
     # A state of the first release goes on with its own noise, which follows the order of the lists.
     has_listed_streams: bool
+    # In steps. None if it is traced.
+    least_delay: int | None
 
     @property
     def rings(self) -> Slots:
@@ -57,6 +60,11 @@ def has_fine_steps(network: Circuit, population: Population) -> Any:
     xp: Any = np if all(is_concrete(tau) for tau, _ in taus) else jnp
     are_slow = (xp.asarray(tau, np.float32) > np.float32(n * network.dt) for tau, n in taus)
     return reduce(xp.logical_or, are_slow, False)
+
+
+def least_delay_in(network: Circuit) -> int | None:
+    each = [least_delay(projection, network.dt) for projection in network.projections]
+    return None if None in each and 1 not in each else min(filter(None, each), default=1)
 
 
 def fine_populations(network: Circuit) -> frozenset[str]:

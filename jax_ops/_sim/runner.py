@@ -19,12 +19,12 @@ from jax_ops._sim import engine, gradient, stepping
 from jax_ops._sim.initial import initial_state
 from jax_ops._sim.lower import lower
 from jax_ops._sim.model.circuit import Circuit, Ring, as_dtype, highest_rate, slots_of
-from jax_ops._sim.model.projection import delays_of
+from jax_ops._sim.model.projection import delays_of, structure_of
 from jax_ops._sim.model.scheme import SPIKE
 from jax_ops._sim.model.sources import PoissonSource
 from jax_ops._sim.model.state import State, check_layout, check_refinements, layout_of_state
 from jax_ops._sim.origins import with_own_weights
-from jax_ops._sim.resolution import Resolution, fine_populations
+from jax_ops._sim.resolution import Resolution, fine_populations, least_delay_in
 from jax_ops._sim.saved import migrated
 from jax_ops._sim.wiring import Indexes, indexes_of
 from jax_ops._sparse.matrix import structure_message
@@ -96,7 +96,9 @@ class Runner:
         """Checks what the engine, unlike the primitives of `step`, takes on trust."""
         network, are_sound, are_matched = self._network, list[Any](), list[Any]()
         for projection in network.projections:
-            W, (name, _, given) = projection.W, delays_of(projection)
+            if (W := structure_of(projection)) is None:
+                continue
+            name, _, given = delays_of(projection)
             indptr = np.asarray(W.indptr) if is_concrete(W.indptr) else W.indptr
             are_sound.append(is_sound(indptr, W.nnz))
             are_matched.append(W._shares_structure(name, given) if given else True)
@@ -164,7 +166,9 @@ def runner_of(network: Circuit, state: State | None = None) -> Runner:
     key = *slots.items(), *synapses, is_first, jax.config.jax_enable_x64
     if key not in known:
         as_dtype(network.dtype)
-        resolution = Resolution(slots_of(network, slots), fine_populations(network), is_first)
+        resolution = Resolution(
+            slots_of(network, slots), fine_populations(network), is_first, least_delay_in(network)
+        )
         known[key] = Runner(network, resolution)
     return known[key]
 

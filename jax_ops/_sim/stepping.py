@@ -1,6 +1,6 @@
 """A plan's step in public primitives, and a whole run as a loop of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_ops._arrays import nan_unless
 from jax_ops._bits.pack import pack_bits
 from jax_ops._program.random import poisson, random_words
 from jax_ops._sim.dynamics import Dynamics, Feed
 from jax_ops._sim.edges import decayed, loaded, stored
 from jax_ops._sim.folds import fold_over_range
 from jax_ops._sim.layers import joined
-from jax_ops._sim.lower import Cells, Events, Plan, RuleLink
+from jax_ops._sim.lower import Cells, Events, Link, Plan, RuleLink
 from jax_ops._sim.model import wide
 from jax_ops._sim.model.inputs import Timed
 from jax_ops._sim.model.node import finite_or_nan
@@ -34,7 +35,8 @@ from jax_ops._sim.model.scheme import ENDS, SPIKE
 from jax_ops._sim.model.sources import INLET
 from jax_ops._sim.model.state import State
 from jax_ops._sim.visits import Scene, visit
-from jax_ops._sim.wiring import Schedule
+from jax_ops._sim.wiring import Schedule, kernel_delays
+from jax_ops._sparse.matrix import CSR
 from jax_ops._surrogate import with_slope
 from jax_ops._synapse.delay import deliver
 from jax_ops._synapse.ring import take_arrivals
@@ -73,6 +75,11 @@ def _signal(cells: Cells, signal: Events | list[Timed] | None, state: State) -> 
     return jnp.broadcast_to(joined(signal, rows, cells.size, dtype), cells.size)
 
 
+def signals_of(plan: Plan, state: State) -> dict[str, list[Any]]:
+    """Of each population, in the state's step. They depend only on its clock and its seed."""
+    return {x.name: [_signal(x, signal, state) for signal in x.signals] for x in plan.populations}
+
+
 def _scheduled(schedule: Schedule, state: State, arrived: jax.Array) -> jax.Array:
     """With the spikes of this step."""
     if not (count := len(schedule.steps)):
@@ -101,9 +108,18 @@ def _visited(hooks: Sequence[str], link: RuleLink, scene: Scene, state: State) -
     return stored(state, link.name, link.scheme, edges)
 
 
+def _delivered(link: Link, ring: jax.Array, step: jax.Array, spikes: jax.Array) -> jax.Array:
+    if isinstance(link.W, CSR):
+        return deliver(ring, step, spikes, link.W, link.delays, link.of_delays, link.timing)
+    delay = kernel_delays(link.delays, link.timing).astype(np.int32)
+    arrivals = spikes @ link.with_weights(nan_unless(delay > 0, link.weights)).W
+    return ring.at[(step + jnp.maximum(delay, 1)) % len(ring)].add(arrivals)
+
+
 def _with_ring(state: State, target: Group, synapse: str, part: Any) -> State:
     rings = state.pending[target.population]
-    rings = rings | {synapse: rings[synapse].at[:, target._index].set(part)}
+    is_whole = part.shape == rings[synapse].shape and isinstance(target._index, slice)
+    rings = rings | {synapse: part if is_whole else rings[synapse].at[:, target._index].set(part)}
     return state._changed(pending=state.pending | {target.population: rings})
 
 
@@ -134,9 +150,17 @@ def refreshed(plan: Plan, link: RuleLink, state: State) -> Scene:
 
 
 def step(
-    plan: Plan, state: State, currents: dict[str, Any], forced: Fired | None = None
+    plan: Plan,
+    state: State,
+    currents: dict[str, Any],
+    forced: Fired | None = None,
+    given: dict[str, list[Any]] | None = None,
 ) -> tuple[State, Fired]:
-    """Any `forced` spikes set off in place of its own, whose derivatives they have."""
+    """Any `forced` spikes set off in place of its own, whose derivatives they have.
+
+    Its signals may be `given`.
+    """
+    given = given or signals_of(plan, state)
     for link in plan.rules:
         scene = refreshed(plan, link, state)
         if link.name in state.history:
@@ -155,7 +179,7 @@ def step(
             arrivals[synapse], pending[name][synapse] = take_arrivals(ring, state.step)
         if cells.schedule:
             arrivals[INLET] = _scheduled(cells.schedule, state, arrivals[INLET])
-        signals = [_signal(cells, signal, state) for signal in cells.signals]
+        signals = given[name]
         if name in currents:
             extra = Feed(finite_or_nan(jnp.asarray(currents[name], plan.dtype)), None)
             dynamics, signals = dynamics.replace(feeds=[*dynamics.feeds, extra]), [*signals, None]
@@ -178,12 +202,11 @@ def step(
 
     for fixed in plan.links:
         source, target = fixed.source, fixed.target
-        W, spikes = (
-            fixed.W.with_data(fixed.W.data.astype(plan.dtype)),
-            _of(source, fired[source.population]),
-        )
+        spikes = _of(source, fired[source.population])
         ring = _of(target, state.pending[target.population][fixed.synapse])
-        ring = deliver(ring, state.step, spikes, W, fixed.delays, fixed.of_delays, fixed.timing)
+        ring = _delivered(
+            fixed.with_weights(fixed.weights.astype(plan.dtype)), ring, state.step, spikes
+        )
         state = _with_ring(state, target, fixed.synapse, ring)
     for link in plan.rules:
         ends = (plan.end(link, side) for side in ENDS)
@@ -205,23 +228,17 @@ def values_of(probe: Probe, state: State, fired: Fired) -> jax.Array:
     return _of(probe.group, own)
 
 
-def places_of(probe: Probe, first: State) -> Callable[[jax.Array], jax.Array]:
-    """From a step of a run to its row in the record, which is past the end if it has none."""
-    every = stride_of(probe)
-    phase = wide.divided(first._clock, every)[1]
-
-    def place(t: jax.Array) -> jax.Array:
-        passed = phase + t.astype(np.uint32) + 1
-        return jnp.where(passed % every == 0, passed // every - 1, MAX_STEPS)
-
-    return place
+def row_of(probe: Probe, phase: jax.Array, t: jax.Array) -> jax.Array:
+    """Of step `t` of a run that starts so long after a sample. Past the end if it has none."""
+    every, passed = stride_of(probe), phase + t.astype(np.uint32) + 1
+    return jnp.where(passed % every == 0, passed // every - 1, MAX_STEPS)
 
 
 def run_in_steps(
     plan: Plan, state: State, steps: jax.Array, probes: tuple[Probe, ...], capacity: int
 ) -> tuple[State, list[jax.Array]]:
     """What the engine computes, for platforms that it has no kernel for."""
-    places = {probe: places_of(probe, state) for probe in probes}
+    phases = {probe: wide.divided(state._clock, stride_of(probe))[1] for probe in probes}
 
     def noted(probe: Probe, array: jax.Array, t: Any, state: State, fired: Fired) -> jax.Array:
         values = values_of(probe, state, fired)
@@ -232,7 +249,7 @@ def run_in_steps(
         row = (
             pack_bits(values != 0) if isinstance(probe, Spikes) and probe.dtype is None else values
         )
-        return array.at[places[probe](t)].set(row.astype(array.dtype), mode="drop")
+        return array.at[row_of(probe, phases[probe], t)].set(row.astype(array.dtype), mode="drop")
 
     def advance(t: Any, carry: tuple[State, list[jax.Array]]) -> tuple[State, list[jax.Array]]:
         state, fired = step(plan, carry[0], {})

@@ -17,6 +17,7 @@ from jax_ops._sim.model.projection import (
     Projection,
     bare_rule,
     delays_of,
+    structure_of,
     timed_delays,
     waits_at_source,
 )
@@ -70,8 +71,11 @@ class Indexes(NamedTuple):
 def indexes_of(network: Circuit, resolution: Resolution) -> Indexes:
     wirings, schedules = list[Wiring | View | None](), {}
     for each in network.projections:
-        with _if_known(each.W.indices, each.W.indptr, each.delay, each.delay_steps):
-            wiring = _wiring(network, each, resolution)
+        if (W := structure_of(each)) is None:
+            wirings.append(None)
+            continue
+        with _if_known(W.indices, W.indptr, each.delay, each.delay_steps):
+            wiring = _wiring(network, each, W, resolution)
         if isinstance(wiring, Wiring) and each.plasticity:
             wiring = wiring._replace(rule=bare_rule(each, each.plasticity))
         wirings.append(wiring)
@@ -152,10 +156,9 @@ def _ends(W: CSR, source: Group, target: Group) -> list[Any]:
 
 
 def _wiring(
-    network: Circuit, projection: Projection, resolution: Resolution
+    network: Circuit, projection: Projection, W: CSR, resolution: Resolution
 ) -> Wiring | View | None:
-    W, rule = projection.W, projection.plasticity
-    source, target = projection.source, projection.target
+    rule, source, target = projection.plasticity, projection.source, projection.target
     is_chosen = source._chosen or target._chosen
     if not (rule or is_chosen):
         return None

@@ -75,11 +75,11 @@ def deliver(
     )
     structures = stored.structure, of_delays and replace(of_delays, index=Index())
     operands = ring, spikes.operand(dtype), step, stored.data, delays
-    return _deliver_as(*operands, structures, dtype=dtype, timing=timing)
+    return deliver_as(*operands, structures, dtype=dtype, timing=timing)
 
 
 @partial(jax.jit, static_argnames=["dtype", "timing"], inline=True)
-def _deliver_as(
+def deliver_as(
     ring: jax.Array,
     spikes: jax.Array,
     step: jax.Array,
@@ -153,6 +153,18 @@ def _weights(data: jax.Array, is_valid: jax.Array, dtype: np.dtype) -> jax.Array
     if dtype == np.int32:
         return data
     return scalar_if_shared(nan_unless(is_valid, data.astype(dtype)))
+
+
+def spread_entries(
+    structures: tuple[Structure, Structure | None],
+    data: jax.Array,
+    delays: jax.Array,
+    slots: int,
+    timing: Timing,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The float weights, the columns and the `indptr` of the spread matrix."""
+    spread, is_valid = _spread(structures, delays, slots, timing)
+    return data * nan_unless(is_valid, jnp.ones((), data.dtype)), spread.indices, spread.indptr
 
 
 def _turned(ring: jax.Array, by: jax.Array) -> jax.Array:

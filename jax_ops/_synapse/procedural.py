@@ -114,6 +114,9 @@ class Procedural(Matrix):
         sizes = self._drawn_shape, self._outdegree, not self._is_transposed
         return self.tree_unflatten(sizes, (self._weights, self._seed))
 
+    def _with_weights(self, weights: jax.Array) -> Self:
+        return self.tree_unflatten(self.tree_flatten_with_keys()[1], (weights, self._seed))
+
     def tocsr(self) -> CSR:
         """The same matrix, stored."""
         drawn = self._operator(on_right=self._is_transposed)

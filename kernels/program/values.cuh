@@ -57,13 +57,14 @@ template <class Real, int Width>
 __device__ inline Vector<Real, Width> poisson(Vector<Real, Width> mean, Vector<Real, Width> chance,
                                               Vector<Real, Width> rest) {
   constexpr Real kTiny = 0x1p-32;
+  constexpr int kUnrolled = 9;
   Vector<Real, Width> counts;
   bool is_any_open = false;
   EACH_ELEMENT {
     counts[i] = rest[i] * 0;
     is_any_open |= rest[i] > 0;
   }
-  for (Real k = 1; k < 256 && is_any_open; ++k) {
+  const auto draw = [&](Real k) {
     is_any_open = false;
     const Real share = 1 / k;
     EACH_ELEMENT {
@@ -72,6 +73,14 @@ __device__ inline Vector<Real, Width> poisson(Vector<Real, Width> mean, Vector<R
       rest[i] = chance[i] > kTiny || k <= mean[i] ? rest[i] - chance[i] : 0;
       is_any_open |= rest[i] > 0;
     }
+  };
+  // Written out, the first terms need no division, and few branches.
+#pragma unroll
+  for (int k = 1; k <= kUnrolled; ++k) {
+    if (k % 3 == 1 && !is_any_open) return counts;
+    draw(k);
   }
+#pragma unroll 1
+  for (Real k = kUnrolled + 1; k < 256 && is_any_open; ++k) draw(k);
   return counts;
 }

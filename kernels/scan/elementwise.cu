@@ -1,4 +1,5 @@
 // A thread takes its elements through all steps, with their state in registers.
+#include "generated.cuh"
 #include "scan/arrays.cuh"
 
 using namespace layout::scan;
@@ -7,6 +8,8 @@ template <int Width>
 struct Elements {
   const Arrays& p;
   u32 first;
+
+  __device__ bool has(u32 array) const { return p.has(array); }
 
   // Nothing writes it, so the read may pass the writes of earlier steps.
   template <class T>
@@ -17,6 +20,12 @@ struct Elements {
     EACH_ELEMENT own[i] =
         read_whole<Vector<T, kAtOnce>>(values + i / kAtOnce * kAtOnce)[i % kAtOnce];
     return own;
+  }
+
+  template <class T>
+  __device__ void prefetch(u32 array, u32 row) const {
+    // Four elements to a thread keep the memory busy as it is.
+    if (Width < 4) prefetch_line(p.row<T>(array, row) + first);
   }
 
   template <class T>
@@ -35,11 +44,9 @@ struct Elements {
   }
 };
 
-// This defines `run`.
-#include "generated.cuh"
-
 template <int Width>
 __global__ void __launch_bounds__(kThreads) elementwise(const __grid_constant__ Arrays p) {
   const u32 first = (blockIdx.x * kThreads + threadIdx.x) * Width;
-  if (first < p.elements) run<Width>(Elements<Width>{p, first}, p.steps);
+  Elements<Width> own{p, first};
+  if (first < p.elements) run<Width>(own, p.steps);
 }

@@ -1,11 +1,34 @@
 // Delivery through fixed weights, for the entries of one row.
 #pragma once
 #include "sim/tables.cuh"
+#include "synapse/draws.cuh"
 
-// Entries that a lane has in flight.
-constexpr u32 kDepth = 4;
+struct Entries {
+  u32 first, end;
+};
 
-// Where a link's spikes go in this step. It copies what it needs, so that no send waits on a table.
+// The end may be before the first.
+template <class Real>
+__device__ inline Entries entries_of(const Trial<Real>& trial, const Link& link, u32 row) {
+  if (kHasDraws && link.kind == LinkKind::kDrawn) return {0, link.entries};
+  // Traced offsets are unchecked, so they are clamped.
+  const i32* offsets = link.indptr.of<i32>(trial.index) + row;
+  return {u32(max(__ldg(offsets), 0)), min(u32(max(__ldg(offsets + 1), 0)), link.entries)};
+}
+
+__device__ inline u32 task_size(const Link& link) { return kHasDraws ? link.task : kTask; }
+
+__device__ inline u32 tasks_of(const Link& link, u32 first, u32 end) {
+  return pieces(end - first, task_size(link));
+}
+
+__device__ inline Task task_of(const Link& link, u32 number, u32 steps, u32 row, u32 first, u32 end,
+                               u32 task) {
+  first += task * task_size(link);
+  return {u16(number), u16(steps), row, first, min(first + task_size(link), end)};
+}
+
+// Where a link's spikes of one step go. It copies what it needs, so that no send waits on a table.
 template <class Real>
 class Outlet {
   Sum<Real> first;
@@ -15,17 +38,17 @@ class Outlet {
   bool has_wide_delays;
 
  public:
-  __device__ Outlet(const Trial<Real>& trial, const Link& link)
+  __device__ Outlet(const Trial<Real>& trial, const Link& link, u32 now)
       : first(trial.sum(link.at)),
         delays(link.delays.of<u8>(trial.index)),
         scale(trial.scales[link.ring]),
-        now(trial.now),
+        now(now),
         targets(link.others),
         mask(link.mask),
         padded(link.padded),
-        delay_step(link.delay_step),
+        delay_step(kHasOwnDelays ? link.delay_step : 0),
         longest_delay(link.longest_delay),
-        has_wide_delays(link.has_wide_delays) {}
+        has_wide_delays(kHasWideDelays && link.has_wide_delays) {}
 
   __device__ u32 delay(u32 entry) const {
     entry *= delay_step;
@@ -53,21 +76,30 @@ class Outlet {
   }
 };
 
-// This lane takes every `lanes`-th entry from `first`.
-template <class Real>
+// This lane takes every `lanes`-th entry from `first`, and has `Depth` in flight.
+template <u32 Depth, class Real>
 __device__ inline void deliver(const Trial<Real>& trial, const Link& link,
                                const Outlet<Real>& outlet, u32 row, u32 first, u32 end, u32 lanes) {
   const Real size =
       kHasSizes && link.sizes != kNone ? *trial.shown(link.sizes, link.first + row) : 1;
   const u32* indices = link.indices.of<u32>(trial.index);
   const Real* weights = link.weights.of<Real>(trial.index);
-  const u32 weight_step = link.weight_step;
+  const u32 weight_step = kHasOwnWeights ? link.weight_step : 0;
+  if (kHasDraws && link.kind == LinkKind::kDrawn) {
+    const Draws<Real> draws(indices, weights, weight_step, link.others);
+    for (const u32 delay = outlet.delay(0); first < end; first += lanes) {
+      u32 target;
+      const Real weight = size * draws.entry(row, first, target);
+      if (!outlet.try_to_send(true, target, delay, weight)) outlet.send_rare(target, delay, weight);
+    }
+    return;
+  }
 #pragma unroll 1
-  for (; first < end; first += kDepth * lanes) {
-    u32 target[kDepth], delay[kDepth];
-    Real weight[kDepth];
+  for (; first < end; first += Depth * lanes) {
+    u32 target[Depth], delay[Depth];
+    Real weight[Depth];
 #pragma unroll
-    for (u32 k = 0; k < kDepth; ++k) {
+    for (u32 k = 0; k < Depth; ++k) {
       const u32 entry = min(first + k * lanes, end - 1);
       target[k] = __ldcs(indices + entry);
       weight[k] = size * __ldg(weights + entry * weight_step);
@@ -75,7 +107,7 @@ __device__ inline void deliver(const Trial<Real>& trial, const Link& link,
     }
     u32 rare = 0;
 #pragma unroll
-    for (u32 k = 0; k < kDepth; ++k)
+    for (u32 k = 0; k < Depth; ++k)
       rare |= u32(!outlet.try_to_send(first + k * lanes < end, target[k], delay[k], weight[k]))
               << k;
     // Read again, so that the usual way keeps nothing for this one.
@@ -93,6 +125,7 @@ template <class Real>
 __device__ inline void prefetch(const Trial<Real>& trial, const Link& link, u32 first, u32 end,
                                 u32 lane, u32 lanes) {
   constexpr u32 kLine = 32, kMost = 4096;  // entries
+  if (kHasDraws && link.kind == LinkKind::kDrawn) return;
   const u32* indices = link.indices.of<u32>(trial.index);
   const Real* weights = link.weights.of<Real>(trial.index);
   const u8* delays = link.delays.of<u8>(trial.index);
@@ -100,6 +133,9 @@ __device__ inline void prefetch(const Trial<Real>& trial, const Link& link, u32 
     const u32 entry = min(at, end - 1);
     const void* lines[] = {indices + entry, weights + entry * link.weight_step,
                            delays + (entry * link.delay_step << link.has_wide_delays)};
-    for (const void* line : lines) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+    constexpr bool kDiffers[] = {true, kHasOwnWeights, kHasOwnDelays};
+#pragma unroll
+    for (u32 k = 0; k < 3; ++k)
+      if (kDiffers[k]) asm volatile("prefetch.global.L2 [%0];" ::"l"(lines[k]));
   }
 }

@@ -19,7 +19,7 @@ struct Neurons {
   __device__ void update(u32 k, Reals values) const { Reals::at(variables + k * spacing) = values; }
 
   __device__ Reals scalar(u32 k) const {
-    return repeated<Width>(trial.scalars[population.first_scalar + k]);
+    return repeated<Width>(trial.scalars[first_of(population.first_scalar) + k]);
   }
 
   __device__ u64 place(u64 at, u32 k) const { return at + u64(k) * population.padded + first; }
@@ -34,7 +34,8 @@ struct Neurons {
 
   // The first words of a ring's current sums.
   __device__ Sums& sums(u32 k) const {
-    return Sums::at(trial.sum(trial.ring(population.first_ring + k).place(trial.now, first)).words);
+    return Sums::at(
+        trial.sum(trial.ring(first_of(population.first_ring) + k).place(trial.now, first)).words);
   }
 
   __device__ static bool has_bins(Sums sums) {
@@ -45,7 +46,7 @@ struct Neurons {
 
   template <bool HasBins>
   __device__ Reals arrivals(u32 k, Sums& slot, Sums sums) const {
-    const Scale<Real> scale = trial.scales[population.first_ring + k];
+    const Scale<Real> scale = trial.scales[first_of(population.first_ring) + k];
     Reals result;
     EACH_ELEMENT {
       const Sum<Real> sum{&slot[i], trial.p.plane};
@@ -84,9 +85,16 @@ struct Neurons {
                                first);
   }
 
+  // For Poisson events of these means, of which there are none whatever the words if all are 0.
+  __device__ Vector<u32, Width> random(u32 stream, Reals means) const {
+    bool is_any = false;
+    EACH_ELEMENT is_any |= means[i] != 0;
+    return is_any ? random(stream) : Vector<u32, Width>{};
+  }
+
   // Call it after the update. `fired` has a bit for each neuron, and `step` counts from the launch.
   __device__ void record(const Probe& probe, u32 fired, u32 step) const {
-    if (probe.kind == ProbeKind::kTrace) {
+    if (kHasTraces && probe.kind == ProbeKind::kTrace) {
       const u32 passed = u32(trial.integer(kClockAt) % probe.every) + step + 1;
       const u64 row = passed / probe.every - 1;
       if (passed % probe.every || row >= probe.rows) return;

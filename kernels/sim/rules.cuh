@@ -30,9 +30,29 @@ struct Visitor {
 
   // Where both ends are reached, the arrival runs both hooks, so that no edge has two writers.
   __device__ void on_spikes() const {
-    if (thread < 2) list(thread).count(step + 1) = 0;
-    if (has(kOnPre)) on_pre();
-    if (has(kOnPost)) on_post();
+    if (kHasSharedRules) clear_list(1);
+    // With half of the threads each, neither waits for the other's reads.
+    const bool has_both = has(kOnPre) && has(kOnPost),
+               is_second = has_both && thread >= threads / 2;
+    const Visitor half{
+        trial, rule, step, steps, thread - is_second * (threads / 2), threads >> has_both};
+    if (has(kOnPre) && !is_second)
+      half.on_pre();
+    else if (has(kOnPost))
+      half.on_post();
+  }
+
+  // That of so many steps ahead.
+  __device__ void clear_list(u32 ahead) const {
+    if (thread < 2) list(thread).count(step + ahead) = 0;
+  }
+
+  // All of its threads take the arrival of one spike, unless its row is long.
+  __device__ bool try_row(u32 source) const {
+    const i32* offsets = rule.views[kSource].indptr.of<i32>(trial.index) + source;
+    if (u32(__ldg(offsets + 1)) - u32(__ldg(offsets)) > kLongestLocalRow) return false;
+    arrive<false>(source, source, thread, threads);
+    return true;
   }
 
   __device__ void on_step() const {
@@ -49,7 +69,9 @@ struct Visitor {
   }
 
  private:
-  __device__ bool has(u32 kind) const { return rule.hooks[kind].routine != kNone && rule.entries; }
+  __device__ bool has(u32 kind) const {
+    return kHooks >> kind & 1 && rule.hooks[kind].routine != kNone && rule.entries;
+  }
 
   __device__ SpikeList list(u32 end) const {
     return trial.list(rule.lists_at[end], rule.masks[end], rule.counts[end]);
@@ -66,9 +88,10 @@ struct Visitor {
   // 0 if it is not valid.
   __device__ u32 delay_of(const View& view, u32 entry) const {
     const u8* delays = view.delays.of<u8>(trial.index);
-    entry *= view.delay_step;
-    const u32 delay = view.has_wide_delays ? __ldg(reinterpret_cast<const u16*>(delays) + entry)
-                                           : __ldg(delays + entry);
+    entry *= kHasOwnDelays ? view.delay_step : 0;
+    const u32 delay = kHasWideDelays && view.has_wide_delays
+                          ? __ldg(reinterpret_cast<const u16*>(delays) + entry)
+                          : __ldg(delays + entry);
     return delay <= rule.longest_delay ? delay : 0;
   }
 
@@ -100,7 +123,7 @@ struct Visitor {
                           place(kTarget, target, 0),
                           steps,
                           delay > 0};
-    const Real term = run_hook(hook.routine, edge);
+    const Real term = run_hook(kRules == 1 ? kFirstRoutines >> 8 * kind & 255 : hook.routine, edge);
     return delay > 0 ? term : spoiled<Real>();
   }
 
@@ -109,36 +132,51 @@ struct Visitor {
       trial.add(ring, step + delay, rule.firsts[kTarget] + target, term);
   }
 
-  __device__ void on_pre() const {
-    const View& view = rule.views[kSource];
-    const u32 lanes = 1 << view.lanes_log2, group = thread / lanes, groups = threads / lanes;
-    const u32 ages = rule.delay_groups, youngest = ages > 1 ? 0 : age_of(delay_of(view, 0));
-    // Groups are shared among the ages, and then among the spikes of each.
-    const u32 across = min(ages, groups), along = groups / across;
-    for (u32 k = group % across; k < ages && group / across < along; k += across) {
-      const u32 fired = step - youngest - k, count = list(kSource).count(fired);
-      for (u32 spike = group / across; spike < count; spike += along) {
-        const u32 source = list(kSource).row(fired, spike);
-        const auto visit = [&](u32 position, u32 target, u32 delay) {
-          const bool is_answered = has(kOnPost) && has_fired(kTarget, target, 0);
-          const Real term = run(kOnPre, position, source, target, delay);
-          send(kOnPre, target, rule.waits ? 1 : max(delay, 1u), term);
-          if (is_answered) run(kOnPost, position, source, target, delay);
-        };
-        for_each_entry(kSource, source * ages + k, thread % lanes, lanes, visit);
-      }
+  template <bool MayBeAnswered>
+  __device__ void arrive(u32 source, u32 group, u32 lane, u32 lanes) const {
+    for_each_entry(kSource, group, lane, lanes, [&](u32 position, u32 target, u32 delay) {
+      const bool is_answered = MayBeAnswered && has(kOnPost) && has_fired(kTarget, target, 0);
+      const Real term = run(kOnPre, position, source, target, delay);
+      send(kOnPre, target, rule.waits ? 1 : max(delay, 1u), term);
+      if (is_answered) run(kOnPost, position, source, target, delay);
+    });
+  }
+
+  // Every `apart`-th of those listed from `first`. That one is read along with their count.
+  template <class Visit>
+  __device__ void for_each_listed(u32 end, u32 fired, u32 first, u32 apart, Visit visit) const {
+    const SpikeList own = list(end);
+    u32 neuron = own.row(fired, min(first, own.capacity - 1));
+    for (const u32 count = own.count(fired); first < count;) {
+      visit(neuron);
+      if ((first += apart) < count) neuron = own.row(fired, first);
     }
   }
 
-  // From the last thread down, since the first ones have the arrivals.
-  __device__ void on_post() const {
-    const u32 lanes = 1 << rule.views[kTarget].lanes_log2, count = list(kTarget).count(step);
-    for (u32 spike = (threads - 1 - thread) / lanes; spike < count; spike += threads / lanes) {
-      const u32 target = list(kTarget).row(step, spike);
-      for_each_entry(kTarget, target, thread % lanes, lanes, [&](u32 at, u32 source, u32 delay) {
-        if (!has(kOnPre) || !has_fired(kSource, source, age_of(delay)))
-          run(kOnPost, at, source, target, delay);
+  __device__ void on_pre() const {
+    const View& view = rule.views[kSource];
+    const u32 lanes = 1 << view.lanes_log2, group = thread >> view.lanes_log2;
+    const u32 ages = rule.delay_groups, groups = threads >> view.lanes_log2;
+    const u32 youngest = ages > 1 || !rule.oldest ? 0 : age_of(delay_of(view, 0));
+    // Groups are shared among the ages, and then among the spikes of each.
+    const u32 across_log2 = min(32 - __clz(ages - 1), 31 - __clz(groups)),
+              across = 1 << across_log2;
+    const u32 along = groups >> across_log2, first = group >> across_log2;
+    for (u32 k = group & (across - 1); k < ages && first < along; k += across) {
+      for_each_listed(kSource, step - youngest - k, first, along, [&](u32 source) {
+        arrive<true>(source, source * ages + k, thread & (lanes - 1), lanes);
       });
     }
+  }
+
+  __device__ void on_post() const {
+    const u32 lanes_log2 = rule.views[kTarget].lanes_log2, lanes = 1 << lanes_log2;
+    for_each_listed(kTarget, step, thread >> lanes_log2, threads >> lanes_log2, [&](u32 target) {
+      for_each_entry(kTarget, target, thread & (lanes - 1), lanes,
+                     [&](u32 at, u32 source, u32 delay) {
+                       if (!has(kOnPre) || !has_fired(kSource, source, age_of(delay)))
+                         run(kOnPost, at, source, target, delay);
+                     });
+    });
   }
 };

@@ -5,21 +5,21 @@
 template <class Real>
 struct SharedWork {
   const Trial<Real>& trial;
-  u32 thread, threads;
+  u32 thread, threads, apart;
 
   // Neighbouring warps are in different blocks, so that a little work spreads widely.
   __device__ SharedWork(const Trial<Real>& trial, u32 rank)
       : trial(trial),
         thread((threadIdx.x / kWarp * trial.p.team_size + rank) * kWarp + threadIdx.x % kWarp),
-        threads(blockDim.x * trial.p.team_size) {}
+        threads(blockDim.x * trial.p.team_size),
+        apart(threads / kWarp / max(kRules, 1u) * kWarp) {}
 
   // Calls a method of each rule's visitor. Each starts at another thread.
   template <class Visit>
   __device__ void for_each_rule(u32 step, u32 steps, Visit visit) const {
-    const u32 apart = threads / kWarp / max(trial.p.rules, 1u) * kWarp;
-    for (u32 k = 0; k < trial.p.rules; ++k)
-      visit(Visitor<Real>{trial, trial.rule(k), step, steps, (thread + k * apart) % threads,
-                          threads});
+#pragma unroll(kRules > 2 ? 1 : 2)
+    for (u32 k = 0, own = thread; k < kRules; ++k, own += apart)
+      visit(Visitor<Real>{trial, trial.rule(k), step, steps, min(own, own - threads), threads});
   }
 
   // Adds the listed spikes of a step to their rings.

@@ -23,6 +23,9 @@ struct alignas(16) Population {
   u32 first_timed, first_link, links, first_probe, probes, first_channel, unused[2];
 };
 
+// Of a population, or of its places in another table.
+__device__ inline u32 first_of(u32 number) { return kHasOnePopulation ? 0 : number; }
+
 // Or a channel.
 struct alignas(16) Ring {
   u64 at;
@@ -45,16 +48,21 @@ struct Timed {
   u32 width, hold;
 };
 
-enum class LinkKind : u32 { kFixed, kListed };
+// A rule that needs nothing of its targets runs where the spike is, if the row is short.
+enum class LinkKind : u32 { kStored, kDrawn, kListed, kRuled };
 
 // What a spike sets off in one projection: it is delivered, or listed for a rule.
 struct alignas(16) Link {
+  // A procedural matrix has its seed as the indices, and the entries of one row.
   Array indptr, indices, weights, delays;
   u64 at;  // its first sum, or its list
   LinkKind kind;
-  u32 first, count, others, entries, ring, mask, padded;
+  u32 first, count, others, entries;
+  u32 ring;  // or its rule
+  u32 mask, padded;
   u32 weight_step, delay_step;  // 0 where all entries share one
-  u32 has_wide_delays, longest_delay, sizes, unused;
+  u32 has_wide_delays, longest_delay, sizes;
+  u32 task;  // the entries of one
 };
 
 enum class ProbeKind : u32 { kCounts, kSpikes, kTrace };
@@ -99,15 +107,18 @@ struct Schedule {
 };
 
 struct Run {
+  // Tables that fit here are constants, which take neither instructions nor registers.
+  alignas(16) u64 inline_tables[kInlineWords];
   Array integers, scalars, rows, scales, columns, variables, pending, sums, shown;
   const u64* tables;
   u64* barriers;
   char* scratch;  // each team's lists and queue
   u64 team_bytes, queue_at, plane;
   u32 queue_capacity, table_words, table_starts[8];
-  u32 populations, rings, rules, samples, schedules;
-  u32 scalar_count, strips, fan_log2, trials, team_size, lanes_log2;
+  u32 populations, rings, samples, schedules;
+  u32 scalar_count, strips, trials, team_size;
   u32 cached_variables;  // for each strip
+  u32 first_draining_warp;
 };
 
 // For each of the last steps, the rows of a group that fired, in any order.
@@ -126,7 +137,8 @@ struct SpikeList {
 
 // Some entries of one row, for any warp of the team to take.
 struct alignas(16) Task {
-  u32 link, row, first, end;
+  u16 link, steps;  // a bit for each step of a window in which the row fired
+  u32 row, first, end;
 };
 
 // The trial that a team is running.
@@ -142,11 +154,15 @@ struct Trial {
 
   template <class T>
   __device__ const T& entry(u32 table, u32 k) const {
-    return reinterpret_cast<const T*>(tables + p.table_starts[table])[k];
+    constexpr u32 kStarts[] = INLINE_STARTS;
+    const u64* words =
+        kHasInlineTables ? p.inline_tables + kStarts[table] : tables + p.table_starts[table];
+    return reinterpret_cast<const T*>(words)[k];
   }
 
   __device__ const Population& population(u32 k) const {
-    return reinterpret_cast<const Population*>(tables)[k];
+    return reinterpret_cast<const Population*>(kHasInlineTables ? p.inline_tables
+                                                                : tables)[first_of(k)];
   }
   __device__ const Ring& ring(u32 k) const { return entry<Ring>(0, k); }
   __device__ const Timed& timed(u32 k) const { return entry<Timed>(1, k); }
@@ -186,7 +202,7 @@ struct Trial {
 
   __device__ u32 population_of(u32 strip) const {
     u32 low = 0, high = p.populations;
-    while (high - low > 1) {
+    while (!kHasOnePopulation && high - low > 1) {
       const u32 middle = (low + high) / 2;
       (population(middle).first_strip <= strip ? low : high) = middle;
     }

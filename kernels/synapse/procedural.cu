@@ -1,8 +1,7 @@
-// Products with a matrix whose entries are drawn again whenever they are needed. The draws are
-// described in jax_ops/_synapse/draws.py.
+// Products with a matrix whose entries are drawn again whenever they are needed.
 #include "lanes.cuh"
 #include "sparse/spikes.cuh"
-#include "threefry.cuh"
+#include "synapse/draws.cuh"
 
 using namespace layout::procedural;
 
@@ -17,25 +16,6 @@ struct Procedural {
   bool has_range;
 };
 
-template <class Sum>
-struct Draws {
-  uint2 seed;
-  Sum low, spread;
-  u32 columns;
-
-  __device__ explicit Draws(const Procedural<Sum>& p)
-      : seed{__ldg(p.seed), __ldg(p.seed + 1)},
-        low(__ldg(p.weights)),
-        spread(p.has_range ? __ldg(p.weights + 1) - low : 0),
-        columns(p.columns) {}
-
-  __device__ Sum entry(u32 row, u32 place, u32& column) const {
-    const uint2 bits = threefry(seed, {row, place});
-    column = (u64(bits.x) * columns + __umulhi(bits.y & 0xff000000, columns)) >> 32;
-    return low + rounded_product(spread, Sum(bits.y & 0xffffff) * Sum(0x1p-24));
-  }
-};
-
 // A task is one piece of each active row among `kThreads`.
 template <class Sum>
 __global__ void __launch_bounds__(kThreads) procedural_scatter(const Procedural<Sum> p) {
@@ -43,7 +23,7 @@ __global__ void __launch_bounds__(kThreads) procedural_scatter(const Procedural<
   __shared__ Sum active_spikes[kThreads];
   __shared__ u32 tally;  // never reset: each thread keeps what it `settled` at
   if (threadIdx.x == 0) tally = 0;
-  const Draws<Sum> draws(p);
+  const Draws<Sum> draws(p.seed, p.weights, p.has_range, p.columns);
   const u32 groups = pieces(p.rows, kThreads), width = pieces(p.outdegree, p.pieces);
   const i64 tasks = i64(p.spikes.vectors) * groups * p.pieces;
   u32 settled = 0;
@@ -78,7 +58,7 @@ __global__ void __launch_bounds__(kThreads) procedural_gather(const Procedural<S
   i64 row = (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarp;
   const i64 vector = split_off_row(row, p.rows);
   if (vector >= p.spikes.vectors) return;
-  const Draws<Sum> draws(p);
+  const Draws<Sum> draws(p.seed, p.weights, p.has_range, p.columns);
   Sum sum = 0;
 #pragma unroll 4
   for (u32 place = threadIdx.x % kWarp; place < p.outdegree; place += kWarp) {

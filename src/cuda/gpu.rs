@@ -44,6 +44,8 @@ pub enum Start {
     Early,
     /// In order, and with all blocks at once, so that they may wait for each other.
     Together,
+    /// In order, and in clusters of so many blocks, which run at once and have a barrier.
+    InClusters(usize),
 }
 
 /// Tells Hopper's copy engine how to cut a matrix of bytes into tiles.
@@ -112,6 +114,10 @@ impl Context {
                 rest,
             )
             .to(&action)?;
+            if self.capability == 90 {
+                let large_clusters = CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
+                (api.cuFuncSetAttribute)(function, large_clusters, 1).to(&action)?;
+            }
         }
         Ok(function as usize)
     }
@@ -165,6 +171,15 @@ impl Gpu {
 
     pub fn tier(&self) -> Tier {
         Tier::of(self.context.capability)
+    }
+
+    /// The most blocks of a cluster. Hopper has eight parts at most, and a cluster lies in one.
+    pub fn largest_cluster(&self) -> usize {
+        match self.tier() {
+            Tier::Hopper if self.multiprocessors() > 8 * 15 => 16,
+            Tier::Hopper => 8,
+            _ => 1,
+        }
     }
 
     /// The tier for products of bits, which tensor cores after Hopper only emulate.
@@ -258,13 +273,25 @@ impl Gpu {
                 pad: [0; 4],
                 value: sys::CUlaunchAttributeValue { cooperative: 1 },
             },
+            Start::InClusters(blocks) => sys::CUlaunchAttribute {
+                id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                pad: [0; 4],
+                value: sys::CUlaunchAttributeValue {
+                    clusterDim: sys::CUlaunchAttributeValue_union__bindgen_ty_1 {
+                        x: narrow(blocks),
+                        y: 1,
+                        z: 1,
+                    },
+                },
+            },
             _ => sys::CUlaunchAttribute {
                 id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                 pad: [0; 4],
                 value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
             },
         };
-        let is_early = start == Start::Early && self.context.can_start_early;
+        let is_plain =
+            start == Start::InOrder || (start == Start::Early && !self.context.can_start_early);
         let config = sys::CUlaunchConfig {
             gridDimX: narrow(grid.blocks),
             gridDimY: 1,
@@ -275,7 +302,7 @@ impl Gpu {
             sharedMemBytes: narrow(grid.shared_bytes),
             hStream: stream as sys::CUstream,
             attrs: &mut attribute,
-            numAttrs: (is_early || start == Start::Together).into(),
+            numAttrs: (!is_plain).into(),
         };
         // SAFETY: the function and the stream belong to the current context. The driver copies the
         // parameters before it returns, and compiling the kernel has checked their size. Of host

@@ -41,6 +41,9 @@ pub(super) const HEADERS: &[Source] = &[
     source!("quant/hopper.cuh"),
     source!("quant/linear.cuh"),
     source!("scan/arrays.cuh"),
+    source!("scan/dense.cuh"),
+    source!("scan/sparse.cuh"),
+    source!("sim/block.cuh"),
     source!("sim/edges.cuh"),
     source!("sim/links.cuh"),
     source!("sim/neurons.cuh"),
@@ -58,6 +61,7 @@ pub(super) const HEADERS: &[Source] = &[
     source!("sparse/tile_sums.cuh"),
     source!("sparse/tiles.cuh"),
     source!("sparse/transpose.cuh"),
+    source!("synapse/draws.cuh"),
     source!("synapse/ring.cuh"),
     source!("tensor/ampere.cuh"),
     source!("tensor/hopper.cuh"),
@@ -111,7 +115,7 @@ pub struct Kernel {
     pub tier: Tier,
     name: &'static str,
     types: [Option<DType>; 4],
-    sizes: [Option<usize>; 4],
+    sizes: [Option<usize>; 5],
     pub(super) generated: &'static str,
     pub(super) parameters: &'static Layout,
     others: &'static [(&'static str, &'static Layout)],
@@ -119,7 +123,7 @@ pub struct Kernel {
 
 /// What tells kernels apart. Texts are too long to compare at every launch, so a file goes by its
 /// path, and generated code by its address.
-pub(super) type Key = ([&'static str; 2], [Option<DType>; 4], [Option<usize>; 4], usize);
+pub(super) type Key = ([&'static str; 2], [Option<DType>; 4], [Option<usize>; 5], usize);
 
 impl Kernel {
     /// `P` is the twin of its one parameter.
@@ -129,7 +133,7 @@ impl Kernel {
             tier: Tier::Plain,
             name,
             types: padded(types),
-            sizes: [None; 4],
+            sizes: [None; 5],
             generated: "",
             parameters: P::LAYOUT,
             others: &[],

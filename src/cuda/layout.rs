@@ -112,23 +112,55 @@ constants! {
         MOST_ARRAYS = 256;
         /// The steps between checkpoints.
         MOST_PERIOD = 8;
+        MOST_TRANSFERS = 16;
     }
     dense_scan {
         THREADS = 256;
-        MOST_PRODUCTS = 16;
         /// Of a block's tile.
         MOST_COLUMNS = 256;
         MOST_SAMPLES = 16;
         /// After each row of partial sums, so that a warp's writes reach every bank.
         PADDING = 4;
+        /// The rows of a matrix that a warp takes at once.
+        SPAN: u32 = 16;
+        /// Where a block's weights stay.
+        IN_REGISTERS = 0;
+        IN_SHARED_MEMORY = 1;
+        IN_GLOBAL_MEMORY = 2;
+    }
+    sparse_scan {
+        /// Of a team.
+        MOST_SAMPLES = 32;
+        MOST_TEAMS = 256;
+        /// A cache line for each team's counter.
+        BARRIER_WORDS: u32 = 32;
+        /// The floats of shared memory for each neuron of each sample.
+        ELEMENT_WORDS: u32 = 2;
+        /// The entries of a row that a lane has in flight.
+        DEPTH: u32 = 4;
+        /// A row with more entries for each of its lanes is shared by the whole block.
+        LONG_ROW: u32 = 64;
+        /// On CPU, the samples that share a read of an entry, and the entries from which threads
+        /// share out the rows in place of those samples.
+        CPU_LANES = 16;
+        CPU_ROWS_FROM = 1 << 16;
     }
     engine {
         MOST_TEAMS = 256;
         MOST_WARPS: u32 = 32;
         /// The neurons of a thread.
         MOST_WIDTH: u32 = 4;
-        /// The entries of a queued task.
+        /// The steps between two barriers.
+        MOST_WINDOW: u32 = 16;
+        /// The entries of a queued task. A procedural row is cut into no more than so many.
         TASK: u32 = 128;
+        MOST_DRAWN_TASKS = 8;
+        /// What a block has in shared memory, each with those before the variables: nothing, the
+        /// tables, all its neurons' variables, or those of the strips that it is at.
+        NOTHING = 0;
+        TABLES = 1;
+        ALL_VARIABLES = 2;
+        CURRENT_VARIABLES = 3;
         /// Longer ones are queued.
         LONGEST_LOCAL_ROW: u32 = 256;
         /// That share a target's sum over its edges.
@@ -137,6 +169,8 @@ constants! {
         NONE: u32 = 0xffffffff;
         /// Of a team's two counters, each of which has a cache line.
         BARRIER_BYTES: u32 = 256;
+        /// Of tables that are passed as parameters.
+        INLINE_WORDS = 384;
         /// That one launch copies to the GPU.
         WRITTEN_WORDS = 480;
         /// The 64-bit words of a sum of f32, and of f64.
@@ -146,7 +180,8 @@ constants! {
         STEPS_AT: u32 = 0;
         CLOCK_AT: u32 = 1;
         SEED_AT: u32 = 2;
-        STARTS_AT: u32 = 3;
+        LEAST_DELAY_AT: u32 = 3;
+        STARTS_AT: u32 = 4;
     }
     moments {
         THREADS: u32 = 256;

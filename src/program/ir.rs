@@ -76,6 +76,24 @@ impl Program {
         self.instructions.iter().any(|x| matches!(x.1, Instruction::Read(Source::Random(_))))
     }
 
+    /// Where the mean is read from, if the words of a stream go only to a Poisson count.
+    pub fn poisson_mean(&self, stream: u32) -> Option<Source> {
+        let (mut is_drawn, mut means) = (Vec::new(), Vec::new());
+        for (_, instruction) in &self.instructions {
+            let follows = instruction.clone().operands().iter().any(|&operand| is_drawn[operand]);
+            is_drawn.push(match *instruction {
+                Instruction::Poisson([mean, ..]) => {
+                    means.extend(follows.then_some(&self.instructions[mean].1));
+                    false
+                }
+                Instruction::Read(source) => source == Source::Random(stream),
+                _ => follows,
+            });
+        }
+        let &[&Instruction::Read(source)] = &means[..] else { return None };
+        (!self.results().any(|value| is_drawn[value])).then_some(source)
+    }
+
     /// With other outputs, and only the instructions that are still needed.
     pub fn with_outputs(&self, outputs: &[Value]) -> Self {
         let mut own = Self { outputs: outputs.to_vec(), ..self.clone() };

@@ -9,6 +9,9 @@ pub struct Pool<'a> {
     frame: &'a CallFrame,
 }
 
+// SAFETY: it only reads the frame, and XLA's pool takes work from any thread.
+unsafe impl Sync for Pool<'_> {}
+
 impl<'a> Pool<'a> {
     pub(super) fn new(frame: &'a CallFrame) -> Self {
         Self { frame }

@@ -24,12 +24,18 @@ def on_each_back_end(step, parameters, state, xs):
         return tuple(map(jax.tree.leaves, found))
 
     def run(parameters, state, xs):
-        results, operands = {}, Operands(parameters, [], state, xs, [])
+        results, operands = {}, Operands(parameters, [], state, xs, [], [])
         for name, tier in TIERS.items():
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(kernel, "_TIER", tier)
                 lists = kernel.in_kernel(PLATFORM, of_lists, Wiring(), operands, xs[0].shape)
-            results[name] = tuple(map(jax.tree.unflatten, map(jax.tree.structure, found), lists))
+            results[name] = tuple(
+                map(
+                    jax.tree.unflatten,
+                    map(jax.tree.structure, found),
+                    (lists.state, lists.ys, lists.sums),
+                )
+            )
         return results
 
     return jax.jit(run)(*flat)

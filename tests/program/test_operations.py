@@ -181,7 +181,7 @@ def test_what_cannot_be_compiled_is_named_if_it_is_needed(message, function):
 def run(described, operands, results):
     text = json.dumps([described, Wiring()._asdict() | {"varying": 0, "kept": []}])
     steps, elements = results[0].shape
-    sizes = {"steps": steps, "elements": elements, "width": 1, "is_exact": 0, "tier": 0}
+    sizes = {"steps": steps, "elements": elements, "width": 1, "pooled": 1, "tier": 0}
     return call("scan_elementwise", operands, results, program=text, **sizes)
 
 

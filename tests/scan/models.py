@@ -83,6 +83,9 @@ def models(rng):
         v, fired = lif(carry[0], jo.accumulate(x, carry[1], R.with_data(p["w"])))
         return (v, fired), fired * p["w"][:SIZE]
 
+    def sparse_loop(p, carry, x):
+        return sparse_cycle(p, carry, x - carry[1].mean())
+
     def two_widths(p, carry, x):
         narrow, fired = lif(carry[0], carry[1] @ p["A"].T)
         return (narrow, wide := jnp.tanh(x + fired @ p["A"])), wide
@@ -136,7 +139,8 @@ def models(rng):
         "recurrent": Model(recurrent, dense, (v, 0 * v, v), events),
         "lstm": Model(lstm, gates, (v, v), drawn(STEPS, BATCH, INPUTS)),
         "gru": Model(gru, {"W": drawn(3 * SIZE, SIZE, low=-1)}, v, xs),
-        "sparse cycle": Model(sparse_cycle, {"w": R.data}, (v, 0 * v), xs, is_fused=False),
+        "sparse cycle": Model(sparse_cycle, {"w": R.data}, (v, 0 * v), xs),
+        "sparse loop": Model(sparse_loop, {"w": R.data}, (v, 0 * v), xs, is_fused=False),
         "two widths": Model(two_widths, dense, (v[:, :INPUTS], v), xs, is_fused=False),
         "inhibited": Model(inhibited, dense, v, events, is_fused=False),
         "noisy": Model(noisy, {"gain": 1.5}, (jax.random.key(0), v), None, is_fused=False),

@@ -89,6 +89,24 @@ def test_a_silent_neuron_s_weights_count_as_in_a_matmul(rng, kind, weight):
     assert fired.any() if weight == 0.5 else np.isnan(v).any()
 
 
+# A GPU reads the rows that spiked, until there are too many.
+@pytest.mark.parametrize("shape", [(24, 3, 70), (24, 2, 1100)], ids=str)
+@pytest.mark.parametrize("busy_from", [24, 12, 0])
+def test_spikes_at_any_rate(rng, shape, busy_from):
+    W = np.float32(rng.integers(-8, 9, (shape[-1],) * 2) / 1024)
+    xs = np.float32(rng.integers(0, 9, shape) / 64)
+    xs[busy_from:, -1] += 1
+
+    def step(state, x):
+        v, fired = lif(state[0], x + state[1] @ W, decay=1.0)
+        return (v, fired), v
+
+    rest = np.float32(rng.integers(0, 64, shape[1:]) / 64), 0 * xs[0]
+    expected = lax.scan(step, rest, xs)
+    jax.tree.map(assert_equal, jo.scan(step, rest, xs), expected)
+    assert expected[0][1].any()
+
+
 def test_a_matrix_for_each_member_of_a_batch(rng):
     members = [drawn(rng, (4, 3, 6)) for _ in range(2)]
     stacked = lambda each: [np.stack(x) for x in zip(*each, strict=True)]

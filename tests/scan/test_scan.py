@@ -83,7 +83,7 @@ def test_a_loop_is_blamed_on_an_operation_and_its_line(rng):
 
 
 @pytest.mark.parametrize(
-    "mix", [lambda v: jnp.roll(v, 1), lambda v: v @ jo.CSR.fromdense(np.eye(3))]
+    "mix", [lambda v: jnp.roll(v, 1), lambda v: v @ jo.CSR.fromdense(np.eye(3)).prepare(True)]
 )
 def test_the_line_is_the_user_s_own(mix):
     report = jo.explain_scan(lambda v, x: (mix(v) + x, v), jnp.zeros(3), jnp.ones((2, 3)))
@@ -142,7 +142,7 @@ def unrolled(step, carry, xs, length):
     return carry, jnp.stack(ys)
 
 
-@pytest.mark.parametrize("name", ["lif", "recurrent", "sparse cycle"])
+@pytest.mark.parametrize("name", ["lif", "recurrent", "sparse cycle", "sparse loop"])
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transformations(rng, transform, name):
     model, reference = models(rng)[name], unrolled if " over " in transform else lax.scan
@@ -155,7 +155,7 @@ def test_transformations(rng, transform, name):
 
 
 def test_a_loop_s_weight_gradient_is_one_product_over_all_steps(rng):
-    loss, floats = loss_of(models(rng)["sparse cycle"], jo.scan)
+    loss, floats = loss_of(models(rng)["sparse loop"], jo.scan)
     text = jax.jit(jax.grad(loss, has_aux=True)).lower(floats).as_text()
     (outer,) = re.findall(r"custom_call @jax_ops_v1_csr_outer.*", text)
     assert re.search(r"tensor<(9x4|36)x7xf32>", outer)
@@ -231,7 +231,7 @@ def test_what_must_go_step_by_step_does():
 
 
 @each_axis_type
-@pytest.mark.parametrize("name", ["deep", "recurrent", "two widths"])
+@pytest.mark.parametrize("name", ["deep", "recurrent", "sparse cycle", "two widths"])
 def test_a_sharded_batch_stays_sharded(rng, kind, name):
     model, mesh = models(rng)[name], mesh_of(kind, data=4)
     loss = lambda scan: lambda *x: jnp.sin(jax.tree.leaves(model.run(scan, *x))[-1]).sum()
@@ -243,11 +243,12 @@ def test_a_sharded_batch_stays_sharded(rng, kind, name):
     with jax.set_mesh(mesh):
         compiled = jax.jit(jax.grad(loss(jo.scan))).lower(*given).compile()
     assert collectives(compiled) <= {"all-reduce"}
-    assert ("jax_ops_v1_scan" in compiled.as_text()) == model.is_fused
+    is_wrapped = name == "sparse cycle" and bool(mesh.explicit_axes)
+    assert ("jax_ops_v1_scan" in compiled.as_text()) == (model.is_fused and not is_wrapped)
     assert_close(compiled(*given), jax.jit(jax.grad(loss(lax.scan)))(*model[1:4]), 2e-4)
 
 
-@pytest.mark.parametrize("name", ["lif", "gru", "two widths"])
+@pytest.mark.parametrize("name", ["lif", "gru", "sparse cycle", "two widths"])
 def test_inside_shard_map(rng, name):
     model = models(rng)[name]
 

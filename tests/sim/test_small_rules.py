@@ -9,7 +9,7 @@ import jax_ops as jo
 from jax_ops import sim
 from jax_ops._jax import threefry_2x32
 from jax_ops._program.random import threefry_word
-from tests.sim.networks import assert_identical
+from tests.sim.networks import assert_identical, scanned, whole_matrix
 from tests.support import assert_close, assert_equal
 
 pytestmark = pytest.mark.many_launches
@@ -138,3 +138,26 @@ def test_spikes_that_share_a_step_deplete_in_turn(release):
     stepped = jax.lax.scan(lambda state, _: network.step(state), network.init(), length=6)[0]
     for state in network.run(network.init(), 6)[0], stepped:
         assert_close(state.variables["cells"]["v"], np.full(2, 1 - (1 - release) ** 4), 1e-6)
+
+
+@pytest.mark.parametrize("has_learning", [False, True])
+def test_a_rule_that_needs_only_its_sources_takes_rows_of_any_length(rng, x64, has_learning):
+    class Tiring(sim.Rule):
+        def on_pre(self, edge, pre, post):
+            edge.w *= 0.5
+            return edge.w
+
+    cells = sim.Population("cells", 1500, sim.LIF(tau=2))
+    W = whole_matrix(rng, np.where(np.arange(1500) % 400, 5, 3000), 1500)
+    projections = [sim.Projection(cells, cells, W, plasticity=Tiring(), name="tiring")]
+    projections += [
+        sim.Projection(cells, cells, W.with_data(0.01), plasticity=sim.TripletSTDP(high=2))
+    ] * has_learning
+    network = sim.Network(
+        [cells], projections, [sim.Constant(cells, np.linspace(30, 60, 1500))], dtype=np.float64
+    )
+    state, weights = network.run(network.init(), 40, sim.Weights("tiring", every=20))
+    halfway, expected = (scanned(network, network.init(), steps)[0] for steps in (20, 40))
+    assert_close(state.variables, expected.variables, 1e-9)
+    assert_equal(weights, np.stack([halfway.weights["tiring"], expected.weights["tiring"]]))
+    assert abs(weights[-1]).max() < 2

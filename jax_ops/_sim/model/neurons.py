@@ -215,7 +215,9 @@ class LIF(Neuron):
         v, wait = state["v"], state["wait"]
         is_free = wait <= 0
         # In derivatives, a little more waiting takes that share off the first free step.
-        share = with_slope(np.ones((), jnp.result_type(wait)), wait, -1.0)
+        # Mapped over neurons, its value must be as many as its derivatives.
+        one = np.ones((), jnp.result_type(wait))
+        share = with_slope(jnp.where(is_free, one, one), wait, -1.0)
         moved = _leak(self, v, drive, clock)
         v = jnp.where(is_free, v + moved * share + drive.jump, v)
         drop = jnp.where(jnp.isinf(self.threshold - self.reset), 0, self.threshold - self.reset)

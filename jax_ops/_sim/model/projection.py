@@ -25,6 +25,8 @@ from jax_ops._sim.model.rules import Rule
 from jax_ops._sparse.dense import as_entries, as_matrix
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._synapse.delay import Timing
+from jax_ops._synapse.low_rank import LowRank
+from jax_ops._synapse.procedural import Procedural
 
 MAX_DELAY_STEPS = 2**15 - 1
 
@@ -34,6 +36,7 @@ class Projection(Node):
 
     Args:
         W: `[source.size, target.size]`: a `CSR`, or a dense array, all of whose values are entries.
+            Without plasticity, also a `LowRank`, or a `Procedural`, which has one delay.
         synapse: Its name, which may be left out if the target has only one.
         delay: In ms, rounded to the nearest step and up from halfway: one number, a matrix with
             `W`'s structure, or an array in the order of `W.data`. The least and the default is
@@ -60,17 +63,28 @@ class Projection(Node):
 
     def __post_init__(self) -> None:
         source, target = as_group("source", self.source), as_group("target", self.target)
-        self._set(W=as_matrix("W", self.W), interpolate=as_flag("interpolate", self.interpolate))
-        self._set(**{x: as_entries(x, getattr(self, x), self.W) for x in ("delay", "delay_steps")})
+        self._set(W=_as_weights(self.W), interpolate=as_flag("interpolate", self.interpolate))
+        if (structure := structure_of(self)) is not None:
+            self._set(
+                **{x: as_entries(x, getattr(self, x), structure) for x in ("delay", "delay_steps")}
+            )
         check_kind("synapse", self.synapse, str | None, "the name of a synapse")
         check_kind("plasticity", self.plasticity, Rule | None, "a Rule, such as an STDP, or None")
         self._set(frozen=as_flag("frozen", self.frozen))
         check_kind("name", self.name, str, "a string")
         if self.W.shape != (shape := (source.size, target.size)):
             raise ValueError(f"W must have shape {shape}, sources by targets, got {self.W.shape}")
-        if self.W.nnz > MAX_AXIS:
+        if structure is not None and structure.nnz > MAX_AXIS:
             raise ValueError(f"a projection may have {MAX_AXIS} entries; split it by source")
-        check_finite("W.data", self.W.data)
+        for part in {LowRank: ("U", "V"), Procedural: ("weights",)}.get(type(self.W), ("data",)):
+            check_finite(f"W.{part}", getattr(self.W, part))
+        if self.plasticity and not isinstance(self.W, CSR):
+            raise TypeError("plasticity needs a weight for each entry; give W.tocsr()")
+        if structure is None and (self.W._is_transposed or source._chosen or target._chosen):
+            raise TypeError(
+                "a Procedural must not be transposed, and must join populations or slices; give "
+                "W.tocsr()"
+            )
         if self.plasticity:
             self._place_rule(self.plasticity)
         if self.delay is not None and self.delay_steps is not None:
@@ -124,13 +138,27 @@ class Projection(Node):
 
     def replace(self, **changes: Any) -> Self:
         name, values, given = delays_of(self)
-        W = changes["W"] = as_matrix("W", changes.get("W", self.W))
-        if W is not self.W and values.size > 1 and not (given or name in changes):
+        changes["W"] = _as_weights(changes.get("W", self.W))
+        old, W = structure_of(self), structure_of(self._changed(W=changes["W"]))
+        if old and W and W is not old and values.size > 1 and not (given or name in changes):
             # Kept delays belong to the old entries, so the new ones must be the same.
-            changes[name] = self.W._unchecked(self.W.shape, values, self.W.indices, self.W.indptr)
+            changes[name] = old._unchecked(old.shape, values, old.indices, old.indptr)
             if W._shares_structure(name, changes[name]) is True and not W._is_reordered:
                 del changes[name]
         return super().replace(**changes)
+
+
+def _as_weights(W: Any) -> CSR | LowRank | Procedural:
+    if isinstance(W, LowRank) and isinstance(W.graph, CSC):
+        return LowRank(W.graph.tocsr(), W.U, W.V)
+    return W if isinstance(W, LowRank | Procedural) else as_matrix("W", W)
+
+
+def structure_of(projection: Projection) -> CSR | None:
+    """Its entries, unless they are never stored."""
+    W = projection.W
+    W = W.graph if isinstance(W, LowRank) else W
+    return None if isinstance(W, Procedural) else W
 
 
 def waits_at_source(projection: Projection) -> bool:
@@ -146,11 +174,14 @@ def bare_rule(projection: Projection, rule: Rule) -> Rule:
 
 def delays_of(projection: Projection) -> tuple[str, AnyArray, CSR | CSC | None]:
     """The field that has them, their values, and the matrix that those are on, if any."""
-    name, W = "delay_steps" if projection.delay is None else "delay", projection.W
+    name, W = "delay_steps" if projection.delay is None else "delay", structure_of(projection)
     value = getattr(projection, name)
     given = value if isinstance(value, CSR | CSC) else None
     values = as_array(name, given.data if given else 1 if value is None else value)
-    if given:
+    if W is None:
+        if given or values.ndim:
+            raise ValueError(f"a Procedural has one {name}, got shape {values.shape}")
+    elif given:
         W._shares_structure(name, given)
     elif values.shape not in ((), (W.nnz,)):
         raise ValueError(f"{name} must have shape () or ({W.nnz},), got {values.shape}")
@@ -169,6 +200,20 @@ def timed_delays(projection: Projection, dt: float, most: int) -> tuple[AnyArray
     if projection.interpolate:
         return fractional_steps(values, dt, most), Timing(1, most)
     return values.astype(np.float32), Timing(1, most, steps_per_ms(dt))
+
+
+def least_delay(projection: Projection, dt: float) -> int | None:
+    """In steps, no more than the least. None if that is traced."""
+    if not is_concrete(delays_of(projection)[1]):
+        return None
+    with eagerly():
+        values, timing = timed_delays(projection, dt, MAX_DELAY_STEPS)
+        least = np.array(
+            extremes(values)[0] if values.size else MAX_DELAY_STEPS,
+            values.dtype if values.size else int,
+        )
+    # The last slot of a ring shares with the one before it.
+    return max(int(timing.in_steps(least) if values.size else least) - projection.interpolate, 1)
 
 
 def longest_delay(projection: Projection, dt: float, most: int | None) -> int | None:

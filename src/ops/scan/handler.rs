@@ -1,35 +1,51 @@
-//! Runs a program for many steps, on elements that meet only in dense products, if at all.
+//! Runs a program for many steps.
 
 use super::arguments::Arguments;
-use super::{cpu, launch};
+use super::{cpu, gpu};
 use crate::cuda::{Gpu, Kernel};
-use crate::dtype::{DType, with_type};
 use crate::error::Result;
 use crate::xla::{Call, Device, Host, Op, Pool};
 
-pub struct Scan<const IS_DENSE: bool>;
+/// On elements that never meet.
+pub struct Elementwise;
 
-impl<const IS_DENSE: bool> Op for Scan<IS_DENSE> {
-    const NAME: &'static str = if IS_DENSE { "scan_dense" } else { "scan_elementwise" };
-    /// Under MPS, a conditional node of a graph may not hold a cooperative launch.
-    const IS_CAPTURABLE: bool = !IS_DENSE;
+impl Op for Elementwise {
+    const NAME: &'static str = "scan_elementwise";
 
     fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
-        let tier = call.size("tier", 0..=3)?;
-        let arguments = Arguments::new(call, IS_DENSE)?;
-        let real = arguments.matrices.first().map_or(DType::F32, |matrix| matrix.dtype());
-        with_type!(real, T in [f32, f64] => cpu::run::<T, { 64 / size_of::<T>() }>(arguments, tier, pool))
+        cpu::run(call.size("tier", 0..=3)?, Arguments::new(call, false)?, pool)
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let (is_exact, arguments) = (call.flag("is_exact")?, Arguments::new(call, IS_DENSE)?);
-        match IS_DENSE {
-            true => launch::dense(&arguments, is_exact, gpu),
-            false => launch::elementwise(&arguments, gpu),
+        gpu::elementwise::run(&Arguments::new(call, false)?, gpu)
+    }
+
+    fn kernels() -> Vec<Kernel> {
+        gpu::elementwise::kernels()
+    }
+}
+
+/// On neurons that meet in dense or sparse products.
+pub struct Coupled;
+
+impl Op for Coupled {
+    const NAME: &'static str = "scan_coupled";
+    /// Under MPS, a conditional node of a graph may not hold a cooperative launch.
+    const IS_CAPTURABLE: bool = false;
+
+    fn cpu(call: Call<Host>, pool: &Pool) -> Result<()> {
+        cpu::run(call.size("tier", 0..=3)?, Arguments::new(call, true)?, pool)
+    }
+
+    fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
+        let (is_plain, arguments) = (call.size("tier", 0..=3)? == 1, Arguments::new(call, true)?);
+        match arguments.recurrence.wiring.rings.is_empty() {
+            true => gpu::dense::run(&arguments, gpu),
+            false => gpu::sparse::run(&arguments, is_plain, gpu),
         }
     }
 
     fn kernels() -> Vec<Kernel> {
-        if IS_DENSE { launch::dense_kernels() } else { launch::elementwise_kernels() }
+        [gpu::dense::kernels(), gpu::sparse::kernels()].concat()
     }
 }

@@ -1,12 +1,10 @@
 //! Loops over time.
 
 mod arguments;
-mod codegen;
 mod cpu;
+mod gpu;
 mod handler;
-mod launch;
-mod panels;
 mod recurrence;
-mod task;
+mod wiring;
 
-pub use handler::Scan;
+pub use handler::{Coupled, Elementwise};

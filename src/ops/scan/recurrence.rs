@@ -1,43 +1,32 @@
-//! A program, and how a loop over time feeds it. `Wiring` in `jax_ops/_scan/loop.py` explains that.
+//! A program, cut into the stages between its transfers.
 
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use once_cell::sync::OnceCell;
-use serde::Deserialize;
 
+use super::wiring::{Kind, Ring, Transfer, Wiring};
 use crate::cache::Cache;
 use crate::cuda::Generated;
-use crate::cuda::layout::dense_scan::MOST_PRODUCTS;
-use crate::cuda::layout::scan::MOST_PERIOD;
+use crate::cuda::layout::scan::{MOST_PERIOD, MOST_TRANSFERS};
+use crate::dtype::DType;
 use crate::error::{Error, Result, ensure};
 use crate::program::cpu::{Compiled, Vectors};
 use crate::program::{Program, Source};
+use crate::xla::MAX_AXIS;
 
 const MOST_KEPT: usize = 256;
 
-/// The inputs are the varying ones, the replayed ones, the results of products, and then the fixed
-/// ones. The outputs are the stored ones, the next of the replayed, and the operands of products.
-#[derive(Deserialize)]
-pub struct Wiring {
-    pub varying: usize,
-    pub replayed: usize,
-    pub products: usize,
-    pub period: usize,
-    pub saves: bool,
-    /// The places in the state whose last values are results.
-    pub kept: Vec<usize>,
-    pub is_reversed: bool,
-}
-
-/// Gives the operands of products that need not wait for each other.
+/// Gives the operands of transfers that need not wait for each other.
 pub struct Stage {
     pub program: Program,
-    pub products: Vec<usize>,
+    pub transfers: Vec<usize>,
 }
 
 pub struct Recurrence {
     pub wiring: Wiring,
+    /// Of all transfers.
+    pub real: DType,
     /// This and the stages take the state as their last inputs.
     pub replay: Program,
     pub stages: Vec<Stage>,
@@ -61,50 +50,76 @@ impl Recurrence {
 
     pub fn new(program: &Program, wiring: Wiring) -> Result<Self> {
         program.check()?;
-        let Wiring { varying, replayed, products, period, .. } = wiring;
-        let fed = replayed.saturating_add(products);
+        let Wiring { varying, replayed, period, ref transfers, ref rings, .. } = wiring;
+        let (results, operands) = (wiring.total(Kind::results), wiring.total(Kind::operands));
+        let fits = |transfer: &Transfer| match transfer.kind {
+            Kind::Multiply => rings.is_empty(),
+            kind => {
+                let is_forward = matches!(kind, Kind::Deliver | Kind::Take);
+                transfer.ring < rings.len() && is_forward != wiring.is_reversed
+            }
+        };
+        let has_size =
+            |ring: &Ring| (1..=MAX_AXIS).contains(&ring.slots.saturating_mul(ring.targets));
         ensure!(
-            fed <= program.outputs.len()
-                && varying.saturating_add(fed) <= program.inputs.len()
-                && products <= MOST_PRODUCTS
+            replayed.saturating_add(operands) <= program.outputs.len()
+                && varying.saturating_add(replayed + results) <= program.inputs.len()
+                && rings.len() <= transfers.len()
+                && transfers.len() <= MOST_TRANSFERS
+                && transfers.iter().all(fits)
+                && rings.iter().all(|ring| has_size(ring) && (!ring.is_private || ring.slots == 2))
                 && wiring.kept.iter().all(|&k| k < program.updates.len())
                 && (1..=MOST_PERIOD).contains(&period),
             "the program does not fit its wiring"
         );
-        let (stored, feeding) = program.outputs.split_at(program.outputs.len() - fed);
-        let types = feeding.iter().map(|&value| program.dtype(value));
+        let (stored, feeding) =
+            program.outputs.split_at(program.outputs.len() - replayed - operands);
+        let (next, operands) = feeding.split_at(replayed);
+        let (of_next, of_results) =
+            program.inputs[varying..][..replayed + results].split_at(replayed);
+        let types = |values: &[usize]| Vec::from_iter(values.iter().map(|&x| program.dtype(x)));
+        let exchanged = [&types(operands), of_results].concat();
+        let real = exchanged.first().copied().unwrap_or(DType::F32);
         ensure!(
-            types.eq(program.inputs[varying..][..fed].iter().copied()),
+            types(next) == of_next && exchanged.iter().all(|&x| x == real),
             "an output must have the type of the input that it feeds"
         );
-        let (next, operands) = feeding.split_at(replayed);
         let pure = program.without_updates();
-        let waits_for = |program: &Program, products: &[usize]| {
-            products.iter().any(|k| program.reads(Source::Input(varying + replayed + k)))
+        let waits_for = |program: &Program, transfer: usize| {
+            let mut results = wiring.places(transfer, Kind::results);
+            results.any(|k| program.reads(Source::Input(varying + replayed + k)))
         };
-        let (mut waiting, mut stages) = (Vec::from_iter(0..products), Vec::new());
+        let operands_of = |transfers: &[usize]| {
+            let places = transfers.iter().flat_map(|&k| wiring.places(k, Kind::operands));
+            pure.with_outputs(&Vec::from_iter(places.map(|k| operands[k])))
+        };
+        let (mut waiting, mut stages) = (Vec::from_iter(0..transfers.len()), Vec::new());
         let replay = pure.with_outputs(next);
         let mut state = (program.inputs.len()..pure.inputs.len()).map(Source::Input);
         ensure!(
-            !waits_for(&replay, &waiting) && !state.any(|source| replay.reads(source)),
+            !waiting.iter().any(|&k| waits_for(&replay, k)) && !state.any(|x| replay.reads(x)),
             "a replay may read neither the state nor a product"
         );
         while !waiting.is_empty() {
-            let is_ready = |&k: &usize| !waits_for(&pure.with_outputs(&[operands[k]]), &waiting);
-            let (products, later): (Vec<_>, _) = waiting.iter().copied().partition(is_ready);
-            ensure!(!products.is_empty(), "a product must not need its own result");
-            let program = pure.with_outputs(&Vec::from_iter(products.iter().map(|&k| operands[k])));
-            stages.push(Stage { program, products });
+            let is_ready = |&k: &usize| {
+                let program = operands_of(&[k]);
+                let is_before = |other: usize| other < k && wiring.follows(other, k);
+                !waiting.iter().any(|&other| waits_for(&program, other) || is_before(other))
+            };
+            let (transfers, later): (Vec<_>, _) = waiting.iter().copied().partition(is_ready);
+            ensure!(!transfers.is_empty(), "a product must not need its own result");
+            stages.push(Stage { program: operands_of(&transfers), transfers });
             waiting = later;
         }
         let (step, (generated, compiled)) = (program.with_outputs(stored), Default::default());
-        Ok(Self { wiring, replay, stages, step, generated, compiled })
+        Ok(Self { wiring, real, replay, stages, step, generated, compiled })
     }
 
-    /// The places among the inputs of the replayed, the products' results, and the fixed.
+    /// The places among the inputs of the replayed, the transfers' results, and the fixed.
     pub fn inputs(&self) -> [Range<usize>; 3] {
-        let Wiring { varying, replayed, products, .. } = self.wiring;
-        let (results, fixed) = (varying + replayed, varying + replayed + products);
+        let Wiring { varying, replayed, .. } = self.wiring;
+        let results = varying + replayed;
+        let fixed = results + self.wiring.total(Kind::results);
         [varying..results, results..fixed, fixed..self.step.inputs.len()]
     }
 

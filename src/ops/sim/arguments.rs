@@ -32,6 +32,7 @@ pub struct Entries<'a, Memory> {
     pub delays: Stack<'a, Memory>,
 }
 
+/// A procedural one has no `indptr`, its seed as the others, and one weight or the ends of a range.
 pub struct Matrix<'a, Memory> {
     pub rows: Entries<'a, Memory>,
     /// One, or one for each entry.
@@ -159,6 +160,16 @@ impl<'a, Memory> Arguments<'a, Memory> {
 
         let mut reader = Reader { inputs: inputs.into_iter(), trials };
         let matrix = |reader: &mut Reader<'a, Memory>, link: &Link| {
+            if link.outdegree.is_some() {
+                let (indptr, others) =
+                    (reader.next(&[DType::I32], &[0])?, reader.next(&[DType::I32], &[2])?);
+                let rows = Entries {
+                    indptr,
+                    others,
+                    delays: reader.next(&[DType::U8, DType::U16], &[1])?,
+                };
+                return Ok(Matrix { weights: reader.next(&[real], &[1, 2])?, rows });
+            }
             let rows = reader.entries(link.source.count, &[])?;
             Ok(Matrix { weights: reader.next(&[real], &[1, rows.others.width])?, rows })
         };

@@ -11,9 +11,9 @@ use serde::Deserialize;
 use super::population::{Group, Offsets, Population, Selection};
 use super::rule::Rule;
 use crate::cache::Cache;
-use crate::cuda::Generated;
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure};
+use crate::xla::MAX_AXIS;
 
 const MOST_KEPT_PLANS: usize = 256;
 
@@ -24,6 +24,8 @@ pub struct Plan {
     pub links: Vec<Link>,
     pub rules: Vec<Rule>,
     pub probes: Vec<Probe>,
+    /// Bounds on the least delay of a trial, which is 1 wherever neurons must meet in every step.
+    pub least_delay: [usize; 2],
     #[serde(skip)]
     pub totals: Offsets,
     #[serde(skip)]
@@ -32,7 +34,7 @@ pub struct Plan {
 
 /// The CUDA text of the programs, and their numbers in it.
 pub struct Routines {
-    pub text: Generated,
+    pub text: String,
     pub of_populations: Vec<usize>,
     pub of_rules: Vec<[usize; 3]>,
 }
@@ -45,6 +47,8 @@ pub struct Link {
     pub ring: usize,
     /// In steps. An entry whose delay is longer, or 0, sends NaN for the next step.
     pub longest_delay: usize,
+    /// Of a procedural matrix.
+    pub outdegree: Option<usize>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -106,6 +110,7 @@ impl Plan {
         let is_linked = |link: &Link| {
             let slots = of(link.source).and(of(link.target)).and_then(|p| p.slots.get(link.ring));
             slots.is_some_and(|&slots| (1..slots).contains(&link.longest_delay))
+                && link.outdegree.is_none_or(|entries| entries <= MAX_AXIS)
         };
         let is_ruled = |rule: &Rule| {
             let ends = of(rule.source).zip(of(rule.target));
@@ -125,7 +130,11 @@ impl Plan {
                 self.rules.get(rule).is_some_and(|rule| variable < rule.variables && every > 0)
             }
         };
+        let must_meet =
+            !self.rules.is_empty() || self.populations.iter().any(|x| x.sizes.is_some());
         !self.populations.is_empty()
+            && (self.least_delay == [1; 2] || !(must_meet || self.links.is_empty()))
+            && self.links.len() + 2 * self.rules.len() <= usize::from(u16::MAX)
             && self.populations.iter().all(|population| population.is_sound(self.real))
             && self.links.iter().all(is_linked)
             && self.rules.iter().all(is_ruled)

@@ -75,6 +75,12 @@ impl Rule {
         if self.waits { self.longest_delay - 1 } else { 0 }
     }
 
+    /// Whether a spike's edges can run as soon as its source has advanced.
+    pub fn is_local(&self) -> bool {
+        let [Some(on_pre), None, None] = &self.hooks else { return false };
+        self.oldest() == 0 && !on_pre.reads.iter().any(|read| matches!(read, Read::Target(_)))
+    }
+
     /// Of each channel that it reads of its sources.
     pub fn source_slots(&self, source: &Population) -> usize {
         self.spikes[0].map_or(2, |channel| source.shown[channel])

@@ -10,6 +10,7 @@ mod update;
 
 pub use arrivals::Arrivals;
 pub use delay::Delay;
+pub use draws::Draws;
 pub use low_rank::LowRank;
 pub use procedural::Procedural;
 pub use update::Update;

@@ -10,7 +10,7 @@ use super::schedule::{Constant, Pass, Place, Schedule, Work};
 use super::x86::Vectors;
 use crate::error::{Result, ensure};
 use crate::program::block::{BLOCK, STRIDE};
-use crate::program::ir::{Program, Value};
+use crate::program::ir::{Program, Source, Value};
 use crate::simd::vectorized_widely;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -28,6 +28,8 @@ pub struct Compiled {
     schedule: Schedule,
     register_bytes: usize,
     loops: Option<Loops>,
+    /// Streams that go only to a Poisson count, and the input that is its mean.
+    means: Vec<(u32, usize)>,
 }
 
 impl Compiled {
@@ -40,7 +42,15 @@ impl Compiled {
         let register_bytes = BLOCK * schedule.widest();
         let vectors = vectors.filter(|vectors| vectors.is_available());
         let loops = vectors.and_then(|vectors| Loops::new(&schedule, register_bytes, vectors));
-        Ok(Self { schedule, register_bytes, loops })
+        let mean = |pass: &Pass| match pass.work {
+            Work::Random(stream) => match program.poisson_mean(stream)? {
+                Source::Input(k) => Some((stream, schedule.written + k)),
+                _ => None,
+            },
+            _ => None,
+        };
+        let means = schedule.passes.iter().filter_map(mean).collect();
+        Ok(Self { schedule, register_bytes, loops, means })
     }
 }
 
@@ -93,7 +103,7 @@ impl<'a> Interpreter<'a> {
     /// `arrays` must be the schedule's, with no other use of those that it writes, and `wanted`
     /// at most a block.
     unsafe fn run_passes(&mut self, counter: Counter, wanted: usize) {
-        let Compiled { schedule, register_bytes, loops } = self.compiled;
+        let Compiled { schedule, register_bytes, loops, means } = self.compiled;
         let (registers, mut next) = (cast_slice_mut::<_, u8>(&mut self.registers).as_mut_ptr(), 0);
         let address = |value: Value| match schedule.places[value] {
             Place::Constant(k) | Place::Register(k) => registers.wrapping_add(k * register_bytes),
@@ -124,7 +134,18 @@ impl<'a> Interpreter<'a> {
                 _ => vectorized_widely(
                     #[inline(always)]
                     || match (work, schedule.widths[result]) {
-                        (Work::Random(stream), _) => random::words(counter, stream, out),
+                        (Work::Random(stream), _) => {
+                            let own = means.iter().find(|own| own.0 == stream).map(|&(_, k)| {
+                                // SAFETY: an input is a whole block, and nothing writes it.
+                                unsafe {
+                                    slice::from_raw_parts(
+                                        self.arrays[k].0,
+                                        BLOCK * schedule.widths[k],
+                                    )
+                                }
+                            });
+                            random::words(counter, stream, own, out)
+                        }
                         (_, 4) => random::poisson::<f32>(operands, out),
                         _ => random::poisson::<f64>(operands, out),
                     },

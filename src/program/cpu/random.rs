@@ -1,7 +1,5 @@
 //! The random numbers of `jax_ops/_program/random.py`.
 
-use std::array;
-
 use bytemuck::{from_bytes, from_bytes_mut};
 
 use crate::program::block::{BLOCK, Block};
@@ -20,22 +18,37 @@ pub struct Counter {
     pub first: usize,
 }
 
+/// If they are for Poisson counts of these `means`, words that cannot matter may be any.
 #[inline(always)]
-pub fn words(Counter { key, step, first }: Counter, stream: u32, out: &mut [u8]) {
+pub fn words(
+    Counter { key, step, first }: Counter,
+    stream: u32,
+    means: Option<&[u8]>,
+    out: &mut [u8],
+) {
+    const PARTS: usize = 4;
     let key = [key[0].wrapping_add((step >> 32) as u32), key[1].wrapping_add(stream)];
-    for (pair, words) in from_bytes_mut::<[[u32; 2]; BLOCK / 2]>(out).iter_mut().enumerate() {
-        *words = threefry(key, [(first / 2 + pair) as u32, step as u32]);
+    for (k, part) in
+        from_bytes_mut::<[[[u32; 2]; BLOCK / 2 / PARTS]; PARTS]>(out).iter_mut().enumerate()
+    {
+        let means = means.map(|all| &all[k * all.len() / PARTS..][..all.len() / PARTS]);
+        if means.is_some_and(|own| own.iter().fold(0, |any, &byte| any | byte) == 0) {
+            continue;
+        }
+        for (words, pair) in part.iter_mut().zip(first / 2 + k * BLOCK / 2 / PARTS..) {
+            *words = threefry(key, [pair as u32, step as u32]);
+        }
     }
 }
 
 #[inline(always)]
 pub fn poisson<T: Real>(operands: [&[u8]; 3], out: &mut [u8]) {
     let tiny: T = 2f32.powi(-32).into();
-    let [means, of_none, rests] = operands.map(from_bytes::<Block<T>>);
+    let [means, of_none, rests] =
+        operands.map(|bytes| from_bytes::<Block<T>>(bytes).as_chunks::<LANES>().0);
     let out = from_bytes_mut::<Block<T>>(out).as_chunks_mut::<LANES>().0;
-    for (start, out) in (0..BLOCK).step_by(LANES).zip(out) {
-        let lanes = |block: &Block<T>| -> [T; LANES] { array::from_fn(|i| block[start + i]) };
-        let (means, mut chances, mut rests) = (lanes(means), lanes(of_none), lanes(rests));
+    for (part, out) in out.iter_mut().enumerate() {
+        let (means, mut chances, mut rests) = (&means[part], of_none[part], rests[part]);
         let mut counts = [T::zero(); LANES];
         for i in 0..LANES {
             counts[i] = rests[i] * T::zero();

@@ -40,14 +40,14 @@ impl<'a, T: Real> Channel<'a, T> {
 }
 
 pub struct Activity<'a, T: Real> {
-    /// For even and for odd steps.
-    spikes: [Vec<AtomicU64>; 2],
+    /// For the steps of two windows or more, which are a power of two.
+    spikes: Vec<Vec<AtomicU64>>,
     pub channels: Vec<Channel<'a, T>>,
     pub sizes: Option<usize>,
 }
 
 impl<'a, T: Real> Activity<'a, T> {
-    pub fn new(population: &Population, shown: &'a [T::Cell]) -> Self {
+    pub fn new(population: &Population, shown: &'a [T::Cell], window: usize) -> Self {
         let padded = population.padded();
         let channel = |(k, &slots): (usize, &usize)| {
             let cells = &shown[population.channel_start(k)..][..slots * padded];
@@ -59,7 +59,9 @@ impl<'a, T: Real> Activity<'a, T> {
             }
         };
         Self {
-            spikes: [(); 2].map(|()| (0..padded / 64).map(|_| AtomicU64::new(0)).collect()),
+            spikes: (0..(2 * window).next_power_of_two())
+                .map(|_| (0..padded / 64).map(|_| AtomicU64::new(0)).collect())
+                .collect(),
             channels: population.shown.iter().enumerate().map(channel).collect(),
             sizes: population.sizes,
         }
@@ -67,7 +69,7 @@ impl<'a, T: Real> Activity<'a, T> {
 
     #[inline(always)]
     pub fn spikes(&self, step: u64) -> &[AtomicU64] {
-        &self.spikes[step as usize % 2]
+        &self.spikes[step as usize & (self.spikes.len() - 1)]
     }
 
     #[inline(always)]

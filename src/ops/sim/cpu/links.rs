@@ -9,6 +9,7 @@ use super::neurons::Neurons;
 use crate::error::Result;
 use crate::ops::sim::arguments::Matrix;
 use crate::ops::sim::plan;
+use crate::ops::synapse::Draws;
 use crate::real::Real;
 use crate::simd::{for_each_bit, mask_where, prefetch};
 use crate::xla::Host;
@@ -26,7 +27,7 @@ pub struct Link<'a, T> {
     weights: &'a [T],
 }
 
-/// The size of each spike, and its entries.
+/// The size of each spike, and its entries. A procedural one starts at its row.
 pub type Fired<T> = Vec<(T, Range<usize>)>;
 
 /// Spikes on their way to the targets of one thread.
@@ -58,7 +59,7 @@ impl<'a, T: Real> Link<'a, T> {
     #[inline(always)]
     fn deliver_with<D: Copy + Into<usize>>(&self, delays: &[D], delivery: Delivery<T>) {
         let Delivery { step, sources, neurons, fired } = delivery;
-        let (&plan::Link { source, target, ring, longest_delay }, weights) =
+        let (&plan::Link { source, target, ring, longest_delay, outdegree }, weights) =
             (self.plan, self.weights);
         let mine = target.within(&neurons.range);
         if mine.is_empty() {
@@ -67,8 +68,9 @@ impl<'a, T: Real> Link<'a, T> {
         let sizes = sources.sizes.map(|channel| sources.channels[channel].slot(step));
         fired.clear();
         sources.for_each_spike(step, source.neurons(), |neuron| {
-            let size = sizes.map_or(T::one(), |sizes| T::load(&sizes[neuron]));
-            fired.push((size, self.rows.of(neuron - source.first)));
+            let (size, row) =
+                (sizes.map_or(T::one(), |x| T::load(&x[neuron])), neuron - source.first);
+            fired.push((size, if outdegree.is_some() { row..row } else { self.rows.of(row) }));
         });
 
         let (ring, offset) = (&mut neurons.rings[ring], mine.start - neurons.range.start);
@@ -79,6 +81,22 @@ impl<'a, T: Real> Link<'a, T> {
             let (delay, term) = if is_valid { (delay.into(), weight) } else { spoiled() };
             ((step as usize).wrapping_add(delay) & mask, term)
         };
+        if let Some(outdegree) = outdegree {
+            let (low, seed) = (weights[0], [0, 1].map(|k| self.rows.others[k] as u32));
+            let spread = weights.get(1).map_or(T::zero(), |&high| high - low);
+            let draws = Draws { seed, low, spread, columns: target.count as u32, outdegree };
+            let sums = &mut ring[sent(delays[0], low).0][offset..][..mine.len()];
+            for (size, row) in fired.iter() {
+                draws.for_each_entry(row.start, |column, weight| {
+                    if let Some(sum) =
+                        sums.get_mut((target.first + column).wrapping_sub(mine.start))
+                    {
+                        *sum = *sum + sent(delays[0], *size * weight).1;
+                    }
+                });
+            }
+            return;
+        }
         // An entry's place in an array that may hold one value for all.
         let place = |entry: usize, count: usize| if count == 1 { 0 } else { entry };
         match delays {

@@ -1,6 +1,7 @@
 //! Probes on the CPU.
 
 use std::iter;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::activity::Activity;
@@ -52,6 +53,8 @@ pub fn records<'a, T: Real>(
 pub struct Sample<'a, 'b, T> {
     pub population: usize,
     pub neurons: &'a Neurons<'b, T>,
+    /// Those of them that are meant.
+    pub range: Range<usize>,
     pub first_step: u64,
     pub done: usize,
 }
@@ -75,7 +78,7 @@ impl<T: Real> Sample<'_, '_, T> {
         if selection.group.population != self.population {
             return;
         }
-        let (mine, width) = (selection.group.within(&self.neurons.range), kind.width(selection));
+        let (mine, width) = (selection.group.within(&self.range), kind.width(selection));
         let step = self.first_step.wrapping_add(self.done as u64 - 1);
         let for_each_spike = |visit: &dyn Fn(usize)| {
             activity.for_each_spike(step, mine.clone(), |k| {
@@ -109,7 +112,7 @@ impl<T: Real> Sample<'_, '_, T> {
             && rules[rule].plan.target.population == self.population
             && let Some(row) = self.row(every, values, rules[rule].arrays.variables[0].len())
         {
-            rules[rule].copy(variable, &self.neurons.range, row);
+            rules[rule].copy(variable, &self.range, row);
         }
     }
 }

@@ -1,9 +1,10 @@
 //! The loop over steps on the CPU.
 //!
-//! Each thread owns a range of the neurons. In a round it takes in the last step's spikes and then
-//! advances its neurons, so there is one barrier a step.
+//! Each thread owns a range of the neurons. In a round it takes in the last window's spikes and then
+//! advances its neurons through the next. A window is the least delay, and has one barrier.
 
 use std::iter;
+use std::ops::Range;
 
 use bytemuck::bytes_of;
 
@@ -14,7 +15,7 @@ use super::neurons::Neurons;
 use super::records::{self, Record, Sample, among};
 use super::rules::{Rule, Visitor};
 use super::timed::{Recording, Schedule};
-use crate::cuda::layout::engine::{CLOCK_AT, SEED_AT, STARTS_AT, STEPS_AT};
+use crate::cuda::layout::engine::{CLOCK_AT, LEAST_DELAY_AT, SEED_AT, STARTS_AT, STEPS_AT};
 use crate::error::Result;
 use crate::ops::sim::arguments::{Arguments, Inputs};
 use crate::ops::sim::plan::Plan;
@@ -28,6 +29,9 @@ use crate::xla::{Host, Pool, Relaxed};
 
 /// With fewer, the barrier costs a thread more than it saves.
 const LEAST_BLOCKS_FOR_A_THREAD: usize = 10;
+const MOST_WINDOW: usize = 32;
+/// The neurons that go through a window together, so that they stay in the first cache.
+const TILE: usize = 4 * BLOCK;
 /// That a rule visits in the time of a block of neurons.
 const EDGES_FOR_A_BLOCK: usize = 64;
 
@@ -72,8 +76,9 @@ pub fn run<T: Real>(arguments: Arguments<Host>, pool: &Pool) -> Result<()> {
     }
 
     let work = work_of_blocks(&plan, &inputs);
-    let parts = (work.iter().sum::<usize>() / LEAST_BLOCKS_FOR_A_THREAD)
-        .clamp(1, pool.threads().min(work.len()));
+    let between_barriers = work.iter().sum::<usize>() * plan.least_delay[0].min(MOST_WINDOW);
+    let parts =
+        (between_barriers / LEAST_BLOCKS_FOR_A_THREAD).clamp(1, pool.threads().min(work.len()));
     let mut trials = trials.into_iter().enumerate();
     if parts > count {
         return trials.try_for_each(|(index, trial)| {
@@ -124,8 +129,10 @@ fn simulate<T: Real>(
     let links = iter::zip(&plan.links, &inputs.matrices)
         .map(|(link, matrix)| Link::new(link, matrix, index))
         .collect::<Result<Vec<Link<T>>>>()?;
+    let least = (pairs[LEAST_DELAY_AT][0] as usize).min(plan.least_delay[1]);
+    let window = least.clamp(1, MOST_WINDOW);
     let activities: Vec<_> =
-        plan.populations.iter().map(|x| Activity::new(x, trial.shown)).collect();
+        plan.populations.iter().map(|x| Activity::new(x, trial.shown, window)).collect();
     let mut edges = trial.edges.into_iter();
     let rules = iter::zip(&plan.rules, &inputs.wirings)
         .map(|(rule, wiring)| {
@@ -147,47 +154,63 @@ fn simulate<T: Real>(
     }
 
     let probes = || iter::zip(&plan.probes, &trial.records);
-    schedule(parts, steps + 1, &|round, part| {
-        let step = first_step.wrapping_add(round as u64);
-        let last = Moment { step: step.wrapping_sub(1), now: round };
+    let at = |done: usize| first_step.wrapping_add(done as u64);
+    schedule(parts, steps.div_ceil(window) + 1, &|round, part| {
+        let [earlier, done, later] =
+            [round.saturating_sub(1), round, round + 1].map(|k| steps.min(k * window));
+        // Rules have windows of one step.
+        let last = Moment { step: at(done).wrapping_sub(1), now: done };
         for &mut Piece { population, ref mut neurons, ref mut fired, ref mut visitors } in part {
-            let activity = &activities[population];
-            if round > 0 {
-                vectorized_widely(
-                    #[inline(always)]
-                    || {
+            let (activity, range) = (&activities[population], neurons.range.clone());
+            vectorized_widely(
+                #[inline(always)]
+                || {
+                    for step in (earlier..done).map(at) {
                         for link in links.iter().filter(|x| x.plan.target.population == population)
                         {
                             let sources = &activities[link.plan.source.population];
-                            link.deliver(Delivery { step: last.step, sources, neurons, fired });
+                            link.deliver(Delivery { step, sources, neurons, fired });
                         }
                         for visitor in &mut *visitors {
                             visitor.on_spikes(last, neurons);
                         }
-                    },
-                );
-                let sample = Sample { population, neurons, first_step, done: round };
-                probes().for_each(|(probe, record)| sample.note_edges(probe, record, &rules));
-            }
-            if round == steps {
-                continue;
-            }
-            if let Some(schedule) = schedules[population] {
-                let slot = step as usize % neurons.rings[0].len();
-                schedule.add(step, &neurons.range, neurons.rings[0][slot]);
-            }
-            vectorized_widely(
-                #[inline(always)]
-                || {
-                    for visitor in &mut *visitors {
-                        visitor.on_step(last, neurons);
                     }
-                    advance(neurons, activity, step);
                 },
             );
-            let sample = Sample { population, neurons, first_step, done: round + 1 };
-            probes()
-                .for_each(|(probe, record)| sample.note_neurons(probe, record, activity, columns));
+            if earlier < done && !visitors.is_empty() {
+                let sample = Sample { population, neurons, range: range.clone(), first_step, done };
+                probes().for_each(|(probe, record)| sample.note_edges(probe, record, &rules));
+            }
+            let tile =
+                if window > 1 && schedules[population].is_none() { TILE } else { range.len() };
+            for first in range.clone().step_by(tile) {
+                let range = first..range.end.min(first + tile);
+                for done in done..later {
+                    if let Some(schedule) = schedules[population] {
+                        let slot = at(done) as usize % neurons.rings[0].len();
+                        schedule.add(at(done), &range, neurons.rings[0][slot]);
+                    }
+                    vectorized_widely(
+                        #[inline(always)]
+                        || {
+                            for visitor in &mut *visitors {
+                                visitor.on_step(last, neurons);
+                            }
+                            advance(neurons, range.clone(), activity, at(done));
+                        },
+                    );
+                    let sample = Sample {
+                        population,
+                        neurons,
+                        range: range.clone(),
+                        first_step,
+                        done: done + 1,
+                    };
+                    probes().for_each(|(probe, record)| {
+                        sample.note_neurons(probe, record, activity, columns)
+                    });
+                }
+            }
         }
     });
     Ok(())
@@ -274,11 +297,15 @@ fn front<'a, T>(values: &mut &'a mut [T], count: usize) -> &'a mut [T] {
 }
 
 #[inline(always)]
-fn advance<T: Real>(neurons: &mut Neurons<T>, activity: &Activity<T>, step: u64) {
-    for offset in (0..neurons.range.len()).step_by(BLOCK) {
-        neurons.advance(step, offset);
-        let (first, spikes) =
-            (neurons.range.start + offset, neurons.outputs[0].0.as_chunks::<64>().0);
+fn advance<T: Real>(
+    neurons: &mut Neurons<T>,
+    some: Range<usize>,
+    activity: &Activity<T>,
+    step: u64,
+) {
+    for first in some.step_by(BLOCK) {
+        neurons.advance(step, first - neurons.range.start);
+        let spikes = neurons.outputs[0].0.as_chunks::<64>().0;
         let mut is_silent = true;
         for (word, spikes) in iter::zip(&activity.spikes(step)[first / 64..], spikes) {
             let has_any = spikes.iter().fold(false, |any, &spike| any | (spike != T::zero()));

@@ -1,11 +1,13 @@
 //! Turns programs into the CUDA functions `advance` and `run_hook`, in the terms of
 //! `kernels/sim/neurons.cuh` and `kernels/sim/edges.cuh`.
 
+use std::iter;
+
 use crate::cuda::Generated;
 use crate::cuda::layout::engine::NONE;
-use crate::ops::sim::plan::{Plan, Routines};
+use crate::ops::sim::plan::{Kind, Plan, Probe, Routines};
 use crate::ops::sim::population::Population;
-use crate::ops::sim::rule::{Hook, ON_STEP, Read};
+use crate::ops::sim::rule::{Hook, ON_STEP, Read, Rule};
 use crate::program::{Source, cuda};
 
 const NEURONS: &str = "const Neurons<Real, Width>& own";
@@ -24,9 +26,10 @@ pub fn generate(plan: &Plan) -> Routines {
     let mut of_hook = |hook: &Option<Hook>| {
         hook.as_ref().map_or(NONE, |hook| number(&mut hooks, hook_body(hook)))
     };
-    let of_rules = plan.rules.iter().map(|rule| rule.hooks.each_ref().map(&mut of_hook)).collect();
+    let of_rules: Vec<_> =
+        plan.rules.iter().map(|rule| rule.hooks.each_ref().map(&mut of_hook)).collect();
 
-    let (mut text, mut cases) = (features(plan), String::new());
+    let (mut text, mut cases) = (features(plan, &of_rules), String::new());
     for (number, [before, after]) in neurons.iter().enumerate() {
         text += &format!(
             "template <bool HasBins, class Real, int Width>\n\
@@ -45,20 +48,80 @@ pub fn generate(plan: &Plan) -> Routines {
          __device__ inline Real run_hook(u32 routine, {EDGE}) {{\n\
          switch (routine) {{\n{hooks}default: return 0;\n}}\n}}\n"
     );
-    Routines { text: Generated::new(text), of_populations, of_rules }
+    Routines { text, of_populations, of_rules }
+}
+
+/// What follows from a launch's arrays and shape. Each has few values, so that sizes share code.
+#[derive(Clone, Copy, Default)]
+pub struct Traits {
+    pub is_cluster: bool,
+    /// Whether a warp takes several strips in turn.
+    pub has_rounds: bool,
+    /// Whether any link has one for each entry.
+    pub has_own_weights: bool,
+    pub has_own_delays: bool,
+    pub has_wide_delays: bool,
+    pub lanes: usize,
+    /// The entries that a lane takes at once.
+    pub in_flight: usize,
+    pub fan: usize,
+    /// Where the tables start, if they are parameters.
+    pub inline_starts: Option<[u32; 8]>,
+}
+
+impl Traits {
+    pub fn with(&self, routines: &Routines) -> Generated {
+        let Self {
+            is_cluster,
+            has_rounds,
+            has_own_weights,
+            has_own_delays,
+            has_wide_delays,
+            in_flight,
+            ..
+        } = self;
+        let [lanes, fan] = [self.lanes, self.fan].map(|count| count.next_power_of_two().ilog2());
+        let (is_inline, starts) =
+            (self.inline_starts.is_some(), self.inline_starts.unwrap_or_default());
+        Generated::new(format!(
+            "constexpr bool kIsCluster = {is_cluster}, kHasRounds = {has_rounds};\n\
+             constexpr bool kHasOwnWeights = {has_own_weights}, kHasOwnDelays = {has_own_delays};\n\
+             constexpr bool kHasWideDelays = {has_wide_delays}, kHasInlineTables = {is_inline};\n\
+             constexpr unsigned kLanesLog2 = {lanes}, kFanLog2 = {fan}, kInFlight = {in_flight};\n\
+             #define INLINE_STARTS {{{}}}\n{}",
+            starts.map(|start| start.to_string()).join(", "),
+            routines.text
+        ))
+    }
 }
 
 /// So that a network compiles only the parts of the kernel that it uses.
-fn features(plan: &Plan) -> String {
+fn features(plan: &Plan, of_rules: &[[usize; 3]]) -> String {
+    let is_trace = |probe: &Probe| matches!(probe, Probe::Neurons { kind: Kind::Trace { .. }, .. });
     let features = [
         ("Rules", !plan.rules.is_empty()),
+        ("LocalRules", plan.rules.iter().any(Rule::is_local)),
+        ("SharedRules", !plan.rules.iter().all(Rule::is_local)),
+        ("Draws", plan.links.iter().any(|link| link.outdegree.is_some())),
         ("Steps", plan.rules.iter().any(|rule| rule.hooks[ON_STEP].is_some())),
         ("Sizes", plan.populations.iter().any(|each| each.sizes.is_some())),
         ("Schedules", plan.populations.iter().any(|each| each.is_scheduled)),
         ("Selections", plan.columns() > 0),
+        ("Traces", plan.probes.iter().any(is_trace)),
+        ("OnePopulation", plan.populations.len() == 1),
     ];
     let lines = features.map(|(name, is_used)| format!("constexpr bool kHas{name} = {is_used};\n"));
-    lines.concat() + "#include \"sim/edges.cuh\"\n#include \"sim/neurons.cuh\"\n"
+    // A bit for each kind of hook that any rule has, and a byte for each routine of the first.
+    let has = |kind: usize| usize::from(plan.rules.iter().any(|rule| rule.hooks[kind].is_some()));
+    let hooks: usize = (0..3).map(|kind| has(kind) << kind).sum();
+    let first: usize = iter::zip(0.., of_rules.first().into_iter().flatten())
+        .map(|(kind, routine)| (routine % 256) << (8 * kind))
+        .sum();
+    let rules = format!(
+        "constexpr unsigned kRules = {}, kHooks = {hooks}, kFirstRoutines = {first};\n",
+        plan.rules.len()
+    );
+    lines.concat() + &rules + "#include \"sim/edges.cuh\"\n#include \"sim/neurons.cuh\"\n"
 }
 
 fn hook_body(Hook { program, reads, writes, ring, .. }: &Hook) -> String {
@@ -89,7 +152,12 @@ fn body(Population { program, slots, layers, .. }: &Population) -> [String; 2] {
     let read = |source, _: &str| match source {
         Source::State(k) => format!("own.variable({k})"),
         Source::Scalar(k) => format!("own.scalar({k})"),
-        Source::Random(stream) => format!("own.random({stream})"),
+        Source::Random(stream) => match program.poisson_mean(stream) {
+            Some(Source::Input(k)) if k >= rings + layers.len() => {
+                format!("own.random({stream}, own.row({}))", k - rings - layers.len())
+            }
+            _ => format!("own.random({stream})"),
+        },
         Source::Input(k) if k < rings => {
             format!("own.template arrivals<HasBins>({k}, slot{k}, sums{k})")
         }
@@ -140,9 +208,20 @@ pub fn sample_plan(real: &str, is_whole: bool) -> String {
         r#"{{"source": {group}, "target": {group}, "variables": 1, "spikes": [0, 0], "waits": true,
             "longest_delay": 1, "delay_groups": 1, "hooks": [{hook}, null, {hook}]}}"#
     );
+    let local = rule
+        .replace(&format!("null, {hook}"), "null, null")
+        .replace(r#""target": 0"#, r#""edge": 0"#);
+    let rule = format!("{rule}, {local}");
     let (rule, first) = if is_whole { (&*rule, "0") } else { ("", "null") };
+    let selection = format!(r#"{{"group": {group}, "size": 1, "columns": null}}"#);
+    let kind = if is_whole { r#"{"trace": {"variable": 0, "every": 1}}"# } else { r#""counts""# };
+    let probe = format!(r#"{{"neurons": {{"selection": {selection}, "kind": {kind}}}}}"#);
+    let link = format!(
+        r#"{{"source": {group}, "target": {group}, "ring": 0, "longest_delay": 1, "outdegree": {first}}}"#
+    );
     format!(
-        r#"{{"real": "{real}", "links": [], "rules": [{rule}], "probes": [], "populations": [{{
+        r#"{{"real": "{real}", "links": [{link}], "rules": [{rule}], "probes": [{probe}], "least_delay": [1, 1],
+            "populations": [{{
             "size": 1, "stream": 0, "slots": [2], "shown": [2], "sizes": {first},
             "at_spikes": [], "is_scheduled": {is_whole},
             "layers": [[{{

@@ -4,6 +4,7 @@ mod array;
 mod codegen;
 mod launch;
 mod rules;
+mod shape;
 mod tables;
 
 pub use launch::{kernels, run};

@@ -12,8 +12,8 @@ use crate::ops::sim::arguments::{Arguments, Entries, Stack};
 use crate::ops::sim::rule::Read;
 use crate::xla::Device;
 
-/// That share the entries of a spike. The threads of any block are a multiple of it.
-const MOST_LANES: usize = 256;
+/// That share the entries of a spike. Half the threads of any block are a multiple of it.
+const MOST_LANES: usize = 128;
 
 #[apply(twin)]
 #[derive(Pod, Zeroable)]

@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::array::Array;
 use super::rules::{Rule, Rules};
-use crate::cuda::layout::engine::NONE;
+use crate::cuda::layout::engine::{MOST_DRAWN_TASKS, NONE, TASK};
 use crate::cuda::{Layout, Twin, apply, twin};
 use crate::error::Result;
 use crate::ops::sim::arguments::Arguments;
@@ -71,8 +71,10 @@ struct Timed {
     hold: u32,
 }
 
-const FIXED: u32 = 0;
-const LISTED: u32 = 1;
+const STORED: u32 = 0;
+const DRAWN: u32 = 1;
+const LISTED: u32 = 2;
+const RULED: u32 = 3;
 
 /// What a spike sets off in one projection: it is delivered, or listed for a rule.
 #[apply(twin)]
@@ -97,7 +99,7 @@ struct Link {
     has_wide_delays: u32,
     longest_delay: u32,
     sizes: u32,
-    unused: u32,
+    task: u32,
 }
 
 #[apply(twin)]
@@ -267,11 +269,11 @@ fn links(arguments: &Arguments<Device>, rules: &[Rule]) -> Vec<Vec<Link>> {
             weights: Array::input(&matrix.weights),
             delays: Array::input(&rows.delays),
             at: (target.ring_start(link.ring) + link.target.first) as u64,
-            kind: FIXED,
+            kind: if link.outdegree.is_some() { DRAWN } else { STORED },
             first: link.source.first as u32,
             count: link.source.count as u32,
             others: link.target.count as u32,
-            entries: rows.others.width as u32,
+            entries: link.outdegree.unwrap_or(rows.others.width) as u32,
             ring: (target.start.rings + link.ring) as u32,
             mask: target.slots[link.ring] as u32 - 1,
             padded: target.padded() as u32,
@@ -280,15 +282,17 @@ fn links(arguments: &Arguments<Device>, rules: &[Rule]) -> Vec<Vec<Link>> {
             has_wide_delays: (rows.delays.buffer.dtype().size() == 2).into(),
             longest_delay: link.longest_delay as u32,
             sizes: source.sizes.map_or(NONE, |channel| first_channel + channel) as u32,
-            unused: 0,
+            task: link.outdegree.map_or(0, |entries| entries.div_ceil(MOST_DRAWN_TASKS)).max(TASK)
+                as u32,
         });
     }
-    for (rule, own) in iter::zip(&plan.rules, rules) {
+    for (number, (rule, own)) in iter::zip(&plan.rules, rules).enumerate() {
         // Each end's spikes set off the hook of the same number.
         for (end, group) in [rule.source, rule.target].into_iter().enumerate() {
             links[group.population].extend(rule.hooks[end].as_ref().map(|_| Link {
                 at: own.lists_at[end],
-                kind: LISTED,
+                kind: if rule.is_local() { RULED } else { LISTED },
+                ring: number as u32,
                 first: group.first as u32,
                 count: group.count as u32,
                 mask: own.masks[end],

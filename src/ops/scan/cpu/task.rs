@@ -4,22 +4,21 @@ use std::iter;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::panels::Panels;
-use super::recurrence::{Recurrence, Wiring};
 use crate::dtype::DType;
+use crate::ops::scan::recurrence::Recurrence;
+use crate::ops::scan::wiring::{Kind, Wiring};
 use crate::program::cpu::{Counter, Interpreter};
 use crate::program::{Aligned, BLOCK};
-use crate::real::Real;
 use crate::xla::Tile;
 
 /// A task's own values of one array in one step, in whole blocks.
-struct Row {
+pub struct Row {
     blocks: Vec<Aligned<u8>>,
     bytes: usize,
 }
 
 impl Row {
-    fn new(dtype: DType, count: usize) -> Self {
+    pub fn new(dtype: DType, count: usize) -> Self {
         let blocks = vec![Aligned([0; BLOCK]); count.div_ceil(BLOCK) * dtype.size()];
         Self { blocks, bytes: count * dtype.size() }
     }
@@ -32,13 +31,19 @@ impl Row {
         cast_slice_mut(&mut self.blocks)
     }
 
-    fn get(&self) -> &[u8] {
+    pub fn get(&self) -> &[u8] {
         &self.padded()[..self.bytes]
     }
 
-    fn get_mut(&mut self) -> &mut [u8] {
+    pub fn get_mut(&mut self) -> &mut [u8] {
         &mut cast_slice_mut(&mut self.blocks)[..self.bytes]
     }
+}
+
+/// What joins the neurons of a task's samples.
+pub trait Exchange {
+    /// The `k`-th of the wiring's, in the step of that row.
+    fn transfer(&mut self, k: usize, row: usize, operands: &[Row], results: &mut [Row]);
 }
 
 /// It can be run again, on other elements.
@@ -80,7 +85,7 @@ impl<'a> Task<'a> {
             written: rows(&results[..results.len() - direct[1]]),
             held: held.take(recurrence.wiring.period).collect(),
             constants: rows(&program.inputs[fixed]),
-            operands: rows(&program.inputs[products.clone()]),
+            operands: rows(&vec![recurrence.real; recurrence.wiring.total(Kind::operands)]),
             sums: rows(&program.inputs[products]),
             direct,
         }
@@ -90,14 +95,14 @@ impl<'a> Task<'a> {
         self.runners[0].count
     }
 
-    /// `part` gives its part of a row of an input. The first state follows the inputs.
-    pub fn run<'b, T: Real, const N: usize>(
+    /// `part` gives its part of a row of an input, or nothing for zeros. The first state follows the inputs.
+    pub fn run<'b>(
         &mut self,
         steps: usize,
         start: Counter,
-        matrices: &[Panels<T, N>],
+        exchange: &mut dyn Exchange,
         part: impl Fn(usize, usize) -> &'b [u8],
-        mut results: Vec<Tile<u8>>,
+        results: &mut [Tile<u8>],
     ) {
         let Self { recurrence, runners, written, held, constants, operands, sums, .. } = self;
         let Wiring { varying, replayed, period, is_reversed, ref kept, .. } = recurrence.wiring;
@@ -109,12 +114,16 @@ impl<'a> Task<'a> {
         let (staged, rest) = rest.split_at_mut(written.len() - updated);
         let (outputs, checkpoints) = rest.split_at_mut(self.direct[1]);
         let fill = |rows: &mut [Row], first: usize, row: usize| {
-            iter::zip(rows, first..)
-                .for_each(|(own, k)| own.get_mut().copy_from_slice(part(k, row)));
+            for (own, k) in iter::zip(rows, first..) {
+                match part(k, row) {
+                    [] => own.get_mut().fill(0),
+                    values => own.get_mut().copy_from_slice(values),
+                }
+            }
         };
         fill(constants, varying + replayed, 0);
         fill(&mut written[..updated], varying + replayed + constants.len(), 0);
-        let (mut given, mut active) = (Vec::new(), Vec::new());
+        let mut given = Vec::new();
         let in_order = |k: usize, count: usize| if is_reversed { count - 1 - k } else { k };
         let at = |row: usize| Counter { step: row as u64, ..start };
 
@@ -140,12 +149,16 @@ impl<'a> Task<'a> {
             for j in (0..length).map(|k| in_order(k, length)) {
                 let row = first + j;
                 for (stage, runner) in iter::zip(&recurrence.stages, &mut *stages) {
-                    let own = &mut operands[..stage.products.len()];
-                    let read = [&held[j][..], sums, constants, &written[..updated]];
-                    runner.run(own, &mut [], given(j), read, at(row));
-                    for (operand, &k) in iter::zip(own, &stage.products) {
-                        let results = cast_slice_mut(sums[k].get_mut());
-                        matrices[k].multiply(cast_slice(operand.get()), results, &mut active);
+                    let mut own = &mut operands[..stage.program.outputs.len()];
+                    if !own.is_empty() {
+                        let read = [&held[j][..], sums, constants, &written[..updated]];
+                        runner.run(own, &mut [], given(j), read, at(row));
+                    }
+                    for &k in &stage.transfers {
+                        let count = recurrence.wiring.transfers[k].kind.operands();
+                        let results = &mut sums[recurrence.wiring.places(k, Kind::results)];
+                        exchange.transfer(k, row, &own[..count], results);
+                        own = &mut own[count..];
                     }
                 }
                 step.run(written, outputs, given(j), [&held[j], sums, constants, &[]], at(row));

@@ -2,6 +2,9 @@
 
 use std::{array, iter};
 
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::task::{Exchange, Row};
 use crate::real::Real;
 use crate::simd::{for_each_nonzero, vectorized_with_fma};
 use crate::xla::Pool;
@@ -38,7 +41,7 @@ impl<T: Real, const N: usize> Panels<T, N> {
     }
 
     /// Each sum goes through the rows in order, so skipping zeros or not gives the same bits.
-    pub fn multiply(&self, vectors: &[T], results: &mut [T], active: &mut Vec<(usize, T)>) {
+    fn multiply(&self, vectors: &[T], results: &mut [T], active: &mut Vec<(usize, T)>) {
         vectorized_with_fma(
             #[inline(always)]
             |is_wide| {
@@ -116,6 +119,25 @@ impl<T: Real, const N: usize> Panels<T, N> {
     #[inline(always)]
     fn panels<const P: usize>(&self, first: usize) -> [&[Line<T, N>]; P] {
         array::from_fn(|panel| &self.lines[(first + panel) * self.width..][..self.width])
+    }
+}
+
+/// The transfers of a task.
+pub struct Products<'a, T, const N: usize> {
+    matrices: &'a [Panels<T, N>],
+    active: Vec<(usize, T)>,
+}
+
+impl<'a, T, const N: usize> Products<'a, T, N> {
+    pub fn new(matrices: &'a [Panels<T, N>]) -> Self {
+        Self { matrices, active: Vec::new() }
+    }
+}
+
+impl<T: Real, const N: usize> Exchange for Products<'_, T, N> {
+    fn transfer(&mut self, k: usize, _: usize, operands: &[Row], results: &mut [Row]) {
+        let results = cast_slice_mut(results[0].get_mut());
+        self.matrices[k].multiply(cast_slice(operands[0].get()), results, &mut self.active);
     }
 }
 

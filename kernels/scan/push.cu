@@ -1,0 +1,101 @@
+// The forward loop of a recurrence through sparse matrices. Each spike adds its row to a ring.
+//
+// Rings are `[samples, slots, targets]` in f64. Sums of f32 are then nearly always exact, whatever
+// their order, so a chunk that a gradient runs again fires the same spikes.
+#include "scan/sparse.cuh"
+
+template <class Real, int Neurons, int Samples, int Threads, bool IsLocal>
+struct Pusher : Block<Real, f64, Neurons, Samples, Threads, IsLocal> {
+  using Base = Block<Real, f64, Neurons, Samples, Threads, IsLocal>;
+  using Base::p;
+  static constexpr int Width = Base::Width;
+
+  struct Spike {
+    Real size;
+    u16 neuron, sample;
+  };
+  static_assert(sizeof(Spike) <= kElementWords * sizeof(Real));
+
+  u32* counts;  // of the listed spikes, which alternate so that one can be reset
+  u32 parity;
+
+  __device__ __forceinline__ void deliver(u32 k, u32 slot, Vector<Real, Width> sizes) {
+    Spike* spikes = reinterpret_cast<Spike*>(this->words);
+    if (threadIdx.x == 0) counts[parity ^ 1] = 0;
+    EACH_ELEMENT if (this->exists(i) && sizes[i] != 0) {
+      spikes[atomicAdd(counts + parity, 1)] = {sizes[i], u16(this->neuron(i)),
+                                               u16(this->sample(i))};
+    }
+    __syncthreads();
+    const u32 count = counts[parity], lanes_log2 = p.transfers[k].lanes_log2;
+    parity ^= 1;
+    // The whole block shares each long row, in a second round.
+#pragma unroll 1
+    for (u32 is_long = 0; is_long <= (this->have_long_rows >> k & 1); ++is_long) {
+      const u32 lanes = is_long ? Threads : 1 << lanes_log2;
+#pragma unroll 1
+      for (u32 at = is_long ? 0 : threadIdx.x >> lanes_log2; at < count;
+           at += is_long ? 1 : Threads >> lanes_log2) {
+        const Entries entries = this->entries(k, spikes[at].neuron);
+        if ((entries.count() > this->longest(k)) == is_long)
+          add(k, slot, spikes[at], entries, lanes);
+      }
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ Vector<Real, Width> take(u32 k, u32 slot) const {
+    const Ring& ring = p.rings[p.transfers[k].ring];
+    const auto sum = [&](u32 i) {
+      const u64 row = u64(this->sample(i)) * ring.slots + slot;
+      return this->sums_of(ring) + row * ring.targets + this->first_neuron + this->neuron(i);
+    };
+    f64 sums[Width];
+    EACH_ELEMENT sums[i] = !this->is_below(i, ring.targets) ? 0
+                           : IsLocal                        ? *sum(i)
+                                                            : __ldcg(sum(i));
+    Vector<Real, Width> arrived;
+    EACH_ELEMENT {
+      if (sums[i] != 0) *sum(i) = 0;
+      arrived[i] = sums[i];
+    }
+    return arrived;
+  }
+
+ private:
+  __device__ __forceinline__ void add(u32 k, u32 slot, Spike spike, Entries entries,
+                                      u32 lanes) const {
+    const Transfer& transfer = p.transfers[k];
+    const Turn turn(p.rings[transfer.ring], slot);
+    f64* sums = this->sums_of(p.rings[transfer.ring]) + u64(spike.sample) * turn.places;
+    if (!IsLocal) __builtin_assume(__isGlobal(sums));
+#pragma unroll 1
+    for (u32 first = entries.first + (threadIdx.x & (lanes - 1)); first < entries.end;
+         first += kDepth * lanes) {
+      u32 places[kDepth];
+      Real weights[kDepth];
+#pragma unroll
+      for (u32 j = 0; j < kDepth; ++j) {
+        const u32 entry = min(first + j * lanes, entries.end - 1);
+        places[j] = __ldg(transfer.places + entry);
+        weights[j] = __ldg(static_cast<const Real*>(transfer.weights) + entry);
+      }
+#pragma unroll
+      for (u32 j = 0; j < kDepth; ++j) {
+        const f64 term = rounded_product(weights[j], spike.size);
+        if ((first + j * lanes < entries.end) & (places[j] < turn.limit))
+          atomicAdd(sums + turn(places[j]), term);
+      }
+    }
+  }
+};
+
+template <class Real, int Neurons, int Samples, int Threads, bool IsLocal>
+__global__ void __launch_bounds__(Threads, 1) push(const __grid_constant__ Sparse p) {
+  using Own = Pusher<Real, Neurons, Samples, Threads, IsLocal>;
+  extern __shared__ __align__(16) u8 shared[];
+  __shared__ u32 counts[2];
+  if (threadIdx.x == 0) counts[0] = 0;
+  Own own{{{p.scan}, p}, counts};
+  own.run_all(own, shared);
+}

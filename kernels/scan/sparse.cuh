@@ -1,0 +1,177 @@
+// A team of blocks takes a few samples through all steps, each block with some of their neurons.
+//
+// Neurons reach each other through rings. A team of one block may have them in shared memory.
+#pragma once
+#include "generated.cuh"
+#include "scan/arrays.cuh"
+
+using namespace layout::sparse_scan;
+
+struct Ring {
+  const void* first;  // [samples, slots, targets], or null if it is private
+  void* last;
+  u32 slots, targets;
+  u64 before;  // the places that earlier rings have for each sample. Each ends with one of zeros.
+};
+
+// See `Transfer` in jax_ops/_scan/transfers.py.
+struct Transfer {
+  const i32* slots;
+  const void* weights;
+  const u32* places;
+  const i32* indptr;
+  void* gradients;
+  u32 ring, sources, entries, lanes_log2;
+};
+
+struct Sparse {
+  Arrays scan;
+  Ring rings[layout::scan::kMostTransfers];
+  Transfer transfers[layout::scan::kMostTransfers];
+  u32* barriers;  // zeros at the start, as are the sums
+  void* sums;
+  u64 places;  // of a sample in all rings
+  u32 ring_count, width, team_size;
+  u32 pooled;  // samples, whose gradients are added up
+};
+
+struct Entries {
+  u32 first, end;
+
+  __device__ u32 count() const { return end - first; }
+};
+
+// From an entry's place, counted from the current slot, to one in the ring.
+struct Turn {
+  u32 start, places, limit;
+
+  __device__ Turn(const Ring& ring, u32 slot)
+      : start(slot * ring.targets),
+        places(ring.slots * ring.targets),
+        limit(ring.first ? places : ring.targets) {}
+
+  // `places` for one that is not in the ring.
+  __device__ u32 operator()(u32 place) const {
+    return place < limit ? min(place + start, place + start - places) : places;
+  }
+};
+
+// `Sum` is what rings hold.
+template <class Real, class Sum, int Neurons, int Samples, int Threads, bool IsLocal>
+struct Block : Scattered<(Neurons * Samples + Threads - 1) / Threads> {
+  static constexpr int Width = (Neurons * Samples + Threads - 1) / Threads;
+  // The samples that one access takes, which are also next to each other among the threads.
+  static constexpr u32 kRun = Samples * sizeof(Real) < 16 ? Samples : 16 / sizeof(Real);
+
+  const Sparse& p;
+  // In shared memory: those of its rows in each transfer, and a few words for each element.
+  u32 (*offsets)[Neurons + 4];
+  u8* words;
+  Sum* sums;
+  u32 first_neuron, first_sample, meetings;
+  u32 have_long_rows;  // a bit for each transfer
+
+  __device__ static u32 element(u32 i) { return i * Threads + threadIdx.x; }
+  __device__ static u32 neuron(u32 i) { return element(i) / kRun % Neurons; }
+  __device__ static u32 sample(u32 i) {
+    return element(i) / (kRun * Neurons) * kRun + element(i) % kRun;
+  }
+
+  __device__ u32 samples() const { return p.scan.elements / p.width; }
+
+  __device__ bool is_below(u32 i, u32 size) const {
+    return this->exists(i) && first_neuron + neuron(i) < size;
+  }
+
+  __device__ Sum* sums_of(const Ring& ring) const { return sums + ring.before * Samples; }
+
+  __device__ Entries entries(u32 k, u32 neuron) const {
+    return {offsets[k][neuron], max(offsets[k][neuron], offsets[k][neuron + 1])};
+  }
+
+  __device__ u32 longest(u32 k) const { return kLongRow << p.transfers[k].lanes_log2; }
+
+  __device__ void load_offsets() {
+    for (u32 k = 0; k < kTransfers; ++k) {
+      const Transfer& transfer = p.transfers[k];
+      for (u32 own = threadIdx.x; own <= Neurons; own += Threads) {
+        // Traced offsets are unchecked, so they are clamped.
+        const i32 offset =
+            read_if(transfer.entries, transfer.indptr + min(first_neuron + own, transfer.sources));
+        offsets[k][own] = min(u32(max(offset, 0)), transfer.entries);
+      }
+      __syncthreads();
+      bool has_long = false;
+      for (u32 own = threadIdx.x; own < Neurons; own += Threads)
+        has_long |= entries(k, own).count() > longest(k);
+      have_long_rows |= u32(__syncthreads_or(has_long) != 0) << k;
+    }
+  }
+
+  __device__ u32 slot(u32 k, u32 row) const {
+    const Transfer& transfer = p.transfers[k];
+    const Ring& ring = p.rings[transfer.ring];
+    return ring.first ? min(u32(__ldg(transfer.slots + row)), ring.slots - 1) : row % 2;
+  }
+
+  __device__ void meet() {
+    __syncthreads();
+    if (IsLocal || p.team_size == 1) return;
+    if (threadIdx.x == 0) {
+      u32 *word = p.barriers + blockIdx.x / p.team_size * kBarrierWords, seen;
+      meetings += p.team_size;
+      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(word) : "memory");
+      do {
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(word) : "memory");
+      } while (i32(seen - meetings) < 0);
+    }
+    __syncthreads();
+  }
+
+  // Copies between the rings of users and ours.
+  __device__ void move_rings(bool is_first) const {
+    for (u32 k = 0; k < p.ring_count; ++k) {
+      const Ring& ring = p.rings[k];
+      const u64 places = ring.first ? ring.slots * ring.targets : 0;
+      for (u64 place = blockIdx.x % p.team_size * Threads + threadIdx.x; place < places;
+           place += p.team_size * Threads) {
+        for (u32 own = 0; own < min(Samples, samples() - first_sample); ++own) {
+          Sum& ours = sums_of(ring)[kIsReversed ? place * Samples + own : own * places + place];
+          const u64 theirs = (first_sample + own) * places + place;
+          if (is_first)
+            ours = __ldg(static_cast<const Real*>(ring.first) + theirs);
+          else
+            static_cast<Real*>(ring.last)[theirs] = ours;
+        }
+      }
+    }
+  }
+
+  // `own` is this, with its transfers.
+  template <class Own>
+  __device__ __forceinline__ void run_all(Own& own, u8* shared) {
+    offsets = reinterpret_cast<u32(*)[Neurons + 4]>(shared);
+    words = shared + kTransfers * sizeof(*offsets);
+    Sum* local = reinterpret_cast<Sum*>(words + Neurons * Samples * kElementWords * sizeof(Real));
+    first_neuron = blockIdx.x % p.team_size * Neurons;
+    load_offsets();
+    for (first_sample = blockIdx.x / p.team_size * Samples; first_sample < samples();
+         first_sample += gridDim.x / p.team_size * Samples) {
+      EACH_ELEMENT {
+        const bool exists = sample(i) < min(Samples, samples() - first_sample) &&
+                            first_neuron + neuron(i) < p.width;
+        this->places[i] = exists ? (first_sample + sample(i)) * p.width + first_neuron + neuron(i)
+                                 : this->kNowhere;
+      }
+      sums = IsLocal ? local : static_cast<Sum*>(p.sums) + first_sample * p.places;
+      for (u32 k = threadIdx.x; IsLocal && k < p.places * Samples; k += Threads) sums[k] = 0;
+      __syncthreads();
+      move_rings(true);
+      meet();
+      run<Width>(own, p.scan.steps);
+      meet();
+      move_rings(false);
+      __syncthreads();
+    }
+  }
+};

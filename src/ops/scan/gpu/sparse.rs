@@ -1,0 +1,252 @@
+//! Launches the kernels of a recurrence through sparse matrices.
+
+use std::iter;
+
+use super::arrays::{Arrays, arrays, padded};
+use super::codegen::sample;
+use crate::cuda::layout::scan::MOST_TRANSFERS;
+use crate::cuda::layout::sparse_scan::*;
+use crate::cuda::{Generated, Gpu, Grid, Kernel, Start, apply, source, twin};
+use crate::dtype::DType;
+use crate::error::{Error, Result, ensure};
+use crate::ops::scan::arguments::Arguments;
+use crate::ops::scan::wiring::Kind;
+use crate::xla::{Device, DevicePointer};
+
+const WARP: usize = 32;
+/// Of a block, unless a sample would otherwise not fit the GPU.
+const MOST_ELEMENTS: usize = 4096;
+/// That share a row which is long enough, so that they read whole sectors of its entries.
+const LEAST_LANES: usize = 16;
+
+#[apply(twin)]
+struct Ring {
+    first: DevicePointer,
+    last: DevicePointer,
+    slots: u32,
+    targets: u32,
+    before: u64,
+}
+
+#[apply(twin)]
+struct Transfer {
+    slots: DevicePointer,
+    weights: DevicePointer,
+    places: DevicePointer,
+    indptr: DevicePointer,
+    gradients: DevicePointer,
+    ring: u32,
+    sources: u32,
+    entries: u32,
+    lanes_log2: u32,
+}
+
+#[apply(twin)]
+struct Sparse {
+    scan: Arrays,
+    rings: [Ring; MOST_TRANSFERS],
+    transfers: [Transfer; MOST_TRANSFERS],
+    barriers: DevicePointer,
+    sums: DevicePointer,
+    places: u64,
+    ring_count: u32,
+    width: u32,
+    team_size: u32,
+    pooled: u32,
+}
+
+/// What one block takes through all steps.
+#[derive(Clone, Copy)]
+struct Share {
+    neurons: usize,
+    samples: usize,
+    threads: usize,
+    /// Whether its rings are in shared memory.
+    is_local: bool,
+}
+
+impl Share {
+    fn kernel(self, real: DType, is_reversed: bool, generated: Generated) -> Kernel {
+        let kernel = match is_reversed {
+            true => Kernel::new::<Sparse>(source!("scan/pull.cu"), "pull", &[real]),
+            false => Kernel::new::<Sparse>(source!("scan/push.cu"), "push", &[real]),
+        };
+        let sizes = [self.neurons, self.samples, self.threads, self.is_local.into()];
+        kernel.with_sizes(&sizes).with_generated(generated)
+    }
+}
+
+struct Job {
+    samples: usize,
+    width: usize,
+    transfers: usize,
+    /// Of all matrices, and of the largest.
+    entries: usize,
+    most_entries: usize,
+    /// Of one sample in all rings, and those that one step may reach.
+    places: usize,
+    read: usize,
+    /// The bytes of a place, and of a weight.
+    bytes: usize,
+    real: usize,
+    is_reversed: bool,
+}
+
+impl Job {
+    /// For teams of at most so many blocks: the clocks that a step roughly takes, and the launch.
+    fn cost(
+        &self,
+        samples: usize,
+        blocks: usize,
+        is_plain: bool,
+        gpu: &Gpu,
+    ) -> Option<(usize, Share, Grid)> {
+        const CLOCKS_TO_MEET: usize = 6000;
+        const CACHED_BYTES: usize = 160 << 10;
+        let neurons = self.width.div_ceil(blocks).next_multiple_of(8);
+        let (blocks, groups) = (self.width.div_ceil(neurons), self.samples.div_ceil(samples));
+        let teams = (gpu.multiprocessors() / blocks).min(groups).min(MOST_TEAMS);
+        let (elements, rings) = (neurons * samples, self.places * samples * self.bytes);
+        let listed = elements * ELEMENT_WORDS * self.real + 4 * self.transfers * (neurons + 4);
+        let is_local = !is_plain && blocks == 1 && listed + rings + 1024 <= gpu.most_shared_bytes();
+        let fits = listed + 1024 <= gpu.most_shared_bytes()
+            && (samples == 1 || elements <= MOST_ELEMENTS)
+            && neurons <= usize::from(u16::MAX);
+
+        let entries = self.entries / blocks;
+        let hundredths = match (self.is_reversed, is_local) {
+            (true, true) => 15 + 5 * samples,
+            (true, false) => {
+                let is_cached = self.read * samples * self.bytes <= CACHED_BYTES;
+                15 + (samples * self.bytes).div_ceil(32) * if is_cached { 40 } else { 110 }
+            }
+            // One neuron in twenty is taken to spike.
+            (false, true) => 5 * samples,
+            (false, false) => samples * (100 + teams * blocks) / 14,
+        };
+        let working = entries * hundredths / 100;
+        let clocks = working
+            + elements
+            + if blocks > 1 {
+                CLOCKS_TO_MEET
+            } else if is_local {
+                0
+            } else {
+                1000
+            };
+        let wanted = elements.max(if self.is_reversed {
+            self.most_entries / blocks * samples.div_ceil(4) / (4 * DEPTH)
+        } else {
+            256
+        });
+        let threads = wanted.next_power_of_two().clamp(128, 1024);
+        let grid =
+            Grid::new(teams * blocks, threads).sharing(listed + usize::from(is_local) * rings);
+        let share = Share { neurons, samples, threads, is_local };
+        fits.then(|| (groups.div_ceil(teams) * (clocks + 1000), share, grid))
+    }
+
+    fn best(&self, is_plain: bool, gpu: &Gpu) -> Option<(usize, Share, Grid)> {
+        let most = self.samples.next_power_of_two().min(MOST_SAMPLES * 4 / self.real);
+        let samples = (0..=most.ilog2()).map(|power| 1 << power);
+        let pairs = samples.flat_map(|x| iter::repeat(x).zip(1..=gpu.multiprocessors()));
+        pairs
+            .filter_map(|(samples, blocks)| self.cost(samples, blocks, is_plain, gpu))
+            .min_by_key(|x| x.0)
+    }
+}
+
+/// `is_plain` keeps the rings out of shared memory.
+pub fn run(arguments: &Arguments<Device>, is_plain: bool, gpu: &Gpu) -> Result<()> {
+    let Arguments { width, elements, pooled, ref recurrence, ref matrices, .. } = *arguments;
+    let (wiring, real, none) = (&recurrence.wiring, recurrence.real, DevicePointer::NULL);
+    let entries = |arrays: &[_]| arrays.get(1).map_or(0, |x: &crate::xla::Input<Device>| x.len());
+    matrices.iter().filter_map(|x| x.get(1)).try_for_each(|x| x.expect_dtype(&DType::REALS))?;
+    let job = Job {
+        samples: elements / width,
+        width,
+        transfers: matrices.len(),
+        entries: matrices.iter().map(|arrays| entries(arrays)).sum(),
+        most_entries: matrices.iter().map(|arrays| entries(arrays)).max().unwrap_or(0),
+        places: wiring.rings.iter().map(|ring| ring.places() + 1).sum(),
+        read: wiring.rings.iter().map(|ring| ring.reach()).sum(),
+        bytes: if wiring.is_reversed { real.size() } else { size_of::<f64>() },
+        real: real.size(),
+        is_reversed: wiring.is_reversed,
+    };
+    let (_, share, grid) = job.best(is_plain, gpu).ok_or_else(|| {
+        Error::invalid(format!("this GPU is too small for {width} recurrent neurons"))
+    })?;
+    let scratch = arguments.scratch.as_ref().expect("a program with transfers has scratch");
+    let barriers = MOST_TEAMS * BARRIER_WORDS * size_of::<u32>();
+    let sums = job.samples.next_multiple_of(share.samples) * job.places * job.bytes;
+    ensure!(scratch.is_aligned() && scratch.bytes() >= barriers + sums, "the scratch is too small");
+
+    let (mut given, mut before) = (iter::zip(&arguments.first_rings, &arguments.last_rings), 0);
+    let rings = Vec::from_iter(wiring.rings.iter().map(|ring| {
+        let ends = (!ring.is_private).then(|| given.next()).flatten();
+        let (first, last) = ends.map_or((none, none), |(a, b)| (a.pointer(), b.pointer()));
+        before += ring.places() as u64 + 1;
+        let (slots, targets) = (ring.slots as u32, ring.targets as u32);
+        Ring { first, last, slots, targets, before: before - ring.places() as u64 - 1 }
+    }));
+    // The lanes that share an entry.
+    let runs = if wiring.is_reversed { (share.samples * real.size()).div_ceil(16) } else { 1 };
+    let mut gradients = arguments.gradients.iter();
+    let transfers = Vec::from_iter(iter::zip(&wiring.transfers, matrices).map(|(own, arrays)| {
+        let [slots, weights, places, indptr] = padded(arrays.iter().map(|x| x.pointer()), none);
+        let gradients = (own.kind == Kind::Learn).then(|| gradients.next()).flatten();
+        // No more than give every row of a block its own lanes at once.
+        let spare = if wiring.is_reversed {
+            (share.threads / share.neurons / runs).max(LEAST_LANES / runs).max(1)
+        } else {
+            WARP
+        };
+        let lanes =
+            (entries(arrays) / own.width.max(1)).div_ceil(DEPTH).min(spare).next_power_of_two();
+        Transfer {
+            slots,
+            weights,
+            places,
+            indptr,
+            gradients: gradients.map_or(none, |x| x.pointer()),
+            ring: own.ring as u32,
+            sources: own.width as u32,
+            entries: entries(arrays) as u32,
+            lanes_log2: (lanes * runs).min(WARP).ilog2(),
+        }
+    }));
+    let ((scan, generated, _), team_size) = (arrays(arguments), width.div_ceil(share.neurons));
+    let parameters = Sparse {
+        scan,
+        rings: padded(rings.iter().copied(), rings[0]),
+        transfers: padded(transfers.iter().copied(), transfers[0]),
+        barriers: scratch.pointer(),
+        sums: scratch.pointer().plus(barriers),
+        places: job.places as u64,
+        ring_count: rings.len() as u32,
+        width: width as u32,
+        team_size: team_size as u32,
+        pooled: pooled as u32,
+    };
+    let cleared = (!share.is_local).then_some(scratch);
+    arguments.gradients.iter().chain(cleared).try_for_each(|array| gpu.clear(array))?;
+    let start = if team_size > 1 { Start::Together } else { Start::InOrder };
+    gpu.launch_with(start, share.kernel(real, wiring.is_reversed, generated), grid, &parameters)
+}
+
+pub fn kernels() -> Vec<Kernel> {
+    let directions = [&[Kind::Deliver, Kind::Take][..], &[Kind::Put, Kind::Pull, Kind::Learn]];
+    let mut kernels = Vec::new();
+    for (real, kinds) in DType::REALS.into_iter().flat_map(|real| directions.map(|x| (real, x))) {
+        let is_reversed = kinds[0] == Kind::Put;
+        let generated = sample(real.cuda_name(), kinds, is_reversed);
+        for (samples, is_local) in
+            [(1, true), (2, false), (8, true), (MOST_SAMPLES * 4 / real.size(), false)]
+        {
+            let share = Share { neurons: 40, samples, threads: 256, is_local };
+            kernels.push(share.kernel(real, is_reversed, generated));
+        }
+    }
+    kernels
+}

@@ -1,0 +1,97 @@
+//! How a team of blocks shares out its work.
+
+use std::iter;
+
+use crate::cuda::Gpu;
+use crate::cuda::layout::engine::{MOST_WARPS, MOST_WIDTH};
+use crate::ops::sim::arguments::Arguments;
+use crate::ops::sim::rule::ON_STEP;
+use crate::xla::Device;
+
+pub const WARP: usize = 32;
+/// A block has a multiple of this many.
+pub const WARPS_APART: usize = 8;
+
+const NEURONS_FOR_A_BLOCK: usize = 128;
+const ENTRIES_FOR_A_BLOCK: usize = 1 << 15;
+const ENTRIES_FOR_A_LANE: usize = 4;
+/// Of a row, where few spikes make latency count most.
+const MOST_LANES: usize = 128;
+/// Up to so many instructions of all neurons, and entries, a cluster's quick barrier makes up for
+/// its few blocks.
+const CLUSTER_INSTRUCTIONS: usize = 1 << 20;
+const CLUSTER_ENTRIES: usize = 1 << 20;
+
+pub struct Shape {
+    pub blocks: usize,
+    pub warps: usize,
+    /// The neurons of a thread.
+    pub width: usize,
+    /// That share a short row.
+    pub lanes: usize,
+    /// The entries that each takes at once.
+    pub in_flight: usize,
+    pub is_cluster: bool,
+    /// In windows, earlier warps only advance neurons.
+    pub first_draining_warp: usize,
+}
+
+impl Shape {
+    pub fn new(
+        arguments: &Arguments<Device>,
+        is_windowed: bool,
+        most_blocks: usize,
+        gpu: &Gpu,
+    ) -> Self {
+        let Arguments { plan, inputs, .. } = arguments;
+        let strips =
+            |strip| plan.populations.iter().map(|each| each.size.div_ceil(strip)).sum::<usize>();
+        let links = iter::zip(&plan.links, &inputs.matrices);
+        let entries: usize = links
+            .map(|(x, y)| x.outdegree.map_or(y.rows.others.width, |k| k * x.source.count))
+            .sum();
+        let ruled: usize = inputs.wirings.iter().map(|wiring| wiring.entries()).sum();
+        let rows: usize = plan.links.iter().map(|link| link.source.count).sum();
+        let local = iter::zip(&plan.rules, &inputs.wirings).filter(|(rule, _)| rule.is_local());
+        let (spread, rows) = local
+            .fold((entries, rows), |sum, (x, y)| (sum.0 + y.entries(), sum.1 + x.source.count));
+
+        let wanted = if strips(WARP) <= MOST_WARPS { 1 } else { strips(NEURONS_FOR_A_BLOCK) };
+        let blocks = wanted.max((entries + ruled) / ENTRIES_FOR_A_BLOCK).min(most_blocks);
+        let instructions: usize =
+            plan.populations.iter().map(|x| x.size * x.program.instructions.len()).sum();
+        let visits_all = plan.rules.iter().any(|rule| rule.hooks[ON_STEP].is_some());
+        let is_small = instructions <= CLUSTER_INSTRUCTIONS
+            && entries + ruled <= CLUSTER_ENTRIES
+            && !visits_all;
+        // Clusters cannot fill a GPU, and one that waits for another would double the time.
+        let largest = gpu.largest_cluster().min(most_blocks / 2);
+        let is_cluster = blocks.min(largest) > 1
+            && (blocks <= largest || (is_small && !is_windowed && largest >= 8));
+        let blocks = if is_cluster { blocks.min(largest) } else { blocks };
+
+        // Spare warps deliver spikes.
+        let spare = if is_windowed { WARPS_APART } else { 1 };
+        let fits = |&width: &usize| strips(WARP * width) <= blocks * (MOST_WARPS - spare);
+        let widths = if is_windowed { [1, 2] } else { [1, MOST_WIDTH] };
+        let width = widths.into_iter().find(fits).unwrap_or(widths[1]);
+        let busy = strips(WARP * width).div_ceil(blocks);
+        let warps = if is_windowed {
+            MOST_WARPS
+        } else {
+            (busy + 1).next_multiple_of(WARPS_APART).min(MOST_WARPS)
+        };
+        let (row, is_quiet) =
+            (spread.div_ceil(rows.max(1)), !is_windowed && busy * width <= WARPS_APART);
+        let in_flight = if is_quiet { 1 } else { ENTRIES_FOR_A_LANE };
+        Self {
+            blocks,
+            warps,
+            width,
+            lanes: row.div_ceil(in_flight).next_power_of_two().clamp(2, MOST_LANES / in_flight),
+            in_flight,
+            is_cluster,
+            first_draining_warp: if busy + spare <= warps { busy } else { 0 },
+        }
+    }
+}
