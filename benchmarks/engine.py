@@ -1,4 +1,4 @@
-"""COBA in `jax_ops.sim`, beside scans over its step, and beside Brian2's C++ standalone mode."""
+"""COBA in `jax_ops.sim`, beside scans over its step, and beside Brian2 and GeNN."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jax_ops as jo
-from benchmarks import in_brian2
+from benchmarks import in_brian2, in_genn
 from benchmarks.harness import OURS, Case, Contender, Trial, check_close
 from benchmarks.networks import EXACT_STEPS, drawn, in_scans
 from examples import coba, coba_sim
@@ -65,11 +65,34 @@ def _brian2(neurons: int, brian2: Any) -> list[Any]:
     return [cells, *in_brian2.connected(cells, drawn(neurons)[0], effects)]
 
 
+def coba_in_genn(neurons: int, model: Any, excitatory: Any = None) -> tuple[Any, list[Any]]:
+    """Perhaps with another update for its excitatory synapses."""
+    matrices, start, _ = drawn(neurons)
+    step = """
+        ge += excited; gi += inhibited;
+        if (wait > 0) { wait--; } else { v += 0.005 * (-40.0 - v - ge * v + gi * (-80.0 - v)); }
+        ge *= 0.98; gi *= 0.99;
+    """
+    cells = in_genn.counting(
+        model,
+        neurons,
+        {"wait": 0} | {name: np.asarray(getattr(start, name)) for name in ("v", "ge", "gi")},
+        step,
+        "v > -50.0",
+        "v = -60.0; wait = 49;",
+        additional_input_vars=[(name, "scalar", 0.0) for name in ("excited", "inhibited")],
+    )
+    updates = excitatory or in_genn.constant(0.6), in_genn.constant(6.7)
+    parts = zip(matrices, (0, matrices[0].shape[0]), updates, ("excited", "inhibited"), strict=True)
+    return cells, [in_genn.connected(model, cells, *part) for part in parts]
+
+
 def _trial(neurons: int, unroll: int) -> Trial:
     scans = in_scans(neurons, STEPS, unroll)
     contenders = [Contender(OURS, "engine", partial(_engine, neurons))]
     contenders += [c for c in scans.contenders if c.library == "brainevent" or c.route == "plain"]
     contenders += in_brian2.contenders(partial(_brian2, neurons), STEPS, coba.DT)
+    contenders += in_genn.contenders(partial(coba_in_genn, neurons), STEPS, coba.DT)
     return replace(scans, contenders=contenders)
 
 

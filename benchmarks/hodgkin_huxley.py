@@ -1,4 +1,4 @@
-"""The COBAHH network of Brette et al. (2007) in `jax_ops.sim`, beside Brian2."""
+"""The COBAHH network of Brette et al. (2007) in `jax_ops.sim`, beside Brian2 and GeNN."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import jax_ops as jo
-from benchmarks import in_brian2
+from benchmarks import in_brian2, in_genn
 from benchmarks.harness import OURS, Case, Contender, Trial, WrongResult
 from benchmarks.networks import drawn
 from jax_ops import sim
@@ -62,13 +62,49 @@ def _brian2(brian2: Any) -> list[Any]:
     return [cells, *in_brian2.connected(cells, drawn(NEURONS)[0], effects)]
 
 
+def _genn(model: Any) -> tuple[Any, list[Any]]:
+    def relaxed(x: str, source: str, rate: str) -> str:
+        rates = f"const scalar a = {source}; const scalar b = {rate};"
+        return f"{{ {rates} {x} += (a / b - {x}) * (1.0 - exp(-dt * b)); }}"
+
+    def over_exprel(x: str) -> str:
+        return f"(fabs({x}) < 1e-6 ? 1.0 : {x} / expm1({x}))"
+
+    others = "(-600.0 - 80.0 * gi + 50.0 * sodium - 90.0 * potassium) / 200.0"
+    step = f"""
+        ge += excited; gi += inhibited; wait--;
+        const scalar u = v + 63.0, sodium = 2e4 * m * m * m * h, potassium = 6e3 * n * n * n * n;
+        const scalar x = (13.0 - u) / 4.0, y = (u - 40.0) / 5.0, z = (15.0 - u) / 5.0;
+        {relaxed("v", others, "(10.0 + ge + gi + sodium + potassium) / 200.0")}
+        {relaxed("m", "1.28 * " + over_exprel("x"), "a + 1.4 * " + over_exprel("y"))}
+        {relaxed("h", "0.128 * exp((17.0 - u) / 18.0)", "a + 4.0 / (1.0 + exp(-y))")}
+        {relaxed("n", "0.16 * " + over_exprel("z"), "a + 0.5 * exp((10.0 - u) / 40.0)")}
+        ge *= {np.exp(-DT / 5)}; gi *= {np.exp(-DT / 10)};
+    """
+    names = "excited", "inhibited"
+    start = _start() | {"m": 0.0, "h": 1.0, "n": 0.0, "wait": 0}
+    inputs = [(name, "scalar", 0.0) for name in names]
+    cells = in_genn.counting(
+        model,
+        NEURONS,
+        start,
+        step,
+        "v > -20.0 && wait <= 0",
+        "wait = 30;",
+        additional_input_vars=inputs,
+    )
+    matrices, updates = drawn(NEURONS)[0], map(in_genn.constant, WEIGHTS.values())
+    parts = zip(matrices, (0, matrices[0].shape[0]), updates, names, strict=True)
+    return cells, [in_genn.connected(model, cells, *part) for part in parts]
+
+
 def _check(result: Any) -> None:
     if not 25 < (rate := np.mean(result[-1]) / (STEPS * DT / 1000)) < 45:
         raise WrongResult(f"the rate is {rate:.1f} Hz, not from 25 to 45")
 
 
 def _trial(unroll: int) -> Trial:
-    peers = in_brian2.contenders(_brian2, STEPS, DT)
+    peers = in_brian2.contenders(_brian2, STEPS, DT) + in_genn.contenders(_genn, STEPS, DT)
     return Trial(STEPS, [Contender(OURS, "engine", _engine), *peers], _check)
 
 

@@ -14,6 +14,8 @@ COLOURS = {
     "dense": "gray",
     "SpikeInterface": "tab:brown",
     "Brian2": "tab:purple",
+    "GeNN": "tab:olive",
+    "NEST": "tab:pink",
     "lax.scan": "tab:gray",
     "SpikingJelly": "tab:red",
 }

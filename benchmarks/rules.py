@@ -1,5 +1,6 @@
-"""COBA with a rule on its excitatory edges, in `jax_ops.sim` and in Brian2."""
+"""COBA with a rule on its excitatory edges, in `jax_ops.sim`, in Brian2 and in GeNN."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -7,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import in_brian2
-from benchmarks.engine import STEPS, coba_in_brian2, coba_in_sim
+from benchmarks import in_brian2, in_genn
+from benchmarks.engine import STEPS, coba_in_brian2, coba_in_genn, coba_in_sim
 from benchmarks.harness import OURS, Case, Contender, Trial, WrongResult
 from benchmarks.networks import drawn
 from examples import coba
@@ -102,6 +103,43 @@ def _brian2(model: Model, neurons: int, are_on_neurons: bool, brian2: Any) -> li
     return [cells, plastic, fixed]
 
 
+def _genn(model: Model, neurons: int, network: Any) -> tuple[Any, list[Any]]:
+    """Traces are on the neurons. A delay for each entry is in the dendrite, after the pairing."""
+    import pygenn
+
+    def in_c(code: str) -> str:
+        # Here a spike has changed its traces already.
+        code = re.sub(r"(r2_pre|o2_post)", r"(\1 - 1.0)", code)
+        code = re.sub(r"\(u_pre.*", "u_pre * (1.0 - used_pre) / (1.0 - u_pre)", code)
+        code = re.sub(r"clip\((.*), 0, (.*)\)", r"fmin(fmax(\1, 0.0), \2)", code)
+        delivery = r"addToPostDelay(\1, d)" if model.has_delays else r"addToPost(\1)"
+        return re.sub(r"ge \+= ([^;]*)", delivery, code) + ";"
+
+    options: dict[str, Any] = {"post_spike_syn_code": model.on_post and in_c(model.on_post)}
+    traces = {end: [x for x in model.traces if x.endswith(end)] for end in ("pre", "post")}
+    for end, own in traces.items():
+        names = [x.split("_")[0] for x in own]
+        bumps = "".join(_BUMPS.get(x, f"{x} += 1") + ";" for x in names)
+        options[f"{end}_vars"] = [(x, "scalar") for x in own]
+        options[f"{end}_spike_code"] = re.sub(r"\b([a-z]\w*)", rf"\1_{end}", bumps)
+        options[f"{end}_dynamics_code"] = "".join(
+            f"{x} *= {np.exp(-coba.DT / model.traces[x])};" for x in own
+        )
+    values, types = {"w": WEIGHT}, [("w", "scalar")]
+    if model.has_delays:
+        values |= {"d": _delay_steps(drawn(neurons)[0][0].nnz) - 1}
+        types.append(("d", "uint8_t"))
+    rule = pygenn.create_weight_update_model(
+        "rule", vars=types, pre_spike_syn_code=in_c(model.on_pre), **options
+    )
+    update = pygenn.init_weight_update(
+        rule, {}, values, *(dict.fromkeys(x, 0.0) for x in traces.values())
+    )
+    cells, groups = coba_in_genn(neurons, network, update)
+    groups[0].max_dendritic_delay_timesteps = 50 if model.has_delays else 1
+    return cells, groups
+
+
 def _check(result: Any) -> None:
     if not 8 < (rate := np.mean(result[-1]) / (STEPS * coba.DT / 1000)) < 30:
         raise WrongResult(f"the rate is {rate:.1f} Hz, not from 8 to 30")
@@ -115,6 +153,7 @@ def _trial(model: Model, neurons: int, unroll: int) -> Trial:
             partial(_brian2, model, neurons, place == "neurons"), STEPS, coba.DT
         )
         contenders += [replace(peer, route=f"{peer.route}, traces on {place}") for peer in peers]
+    contenders += in_genn.contenders(partial(_genn, model, neurons), STEPS, coba.DT)
     return Trial(STEPS, contenders, _check)
 
 
