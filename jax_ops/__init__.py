@@ -18,6 +18,7 @@ from jax_ops._native import VERSION as __version__
 from jax_ops._quant.functions import int8_matmul, spike_linear
 from jax_ops._quant.int8 import QuantizedInt8, fake_quantize_int8, quantize_int8
 from jax_ops._scan.functions import explain_scan, scan
+from jax_ops._sparse.edges import Edges
 from jax_ops._sparse.functions import accumulate, event_csrmm, event_csrmv
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._sparse.packed import PackedSpikes
@@ -33,6 +34,7 @@ from jax_ops._templates.moments import Moments, merge_moments
 __all__ = [
     "CSC",
     "CSR",
+    "Edges",
     "LowRank",
     "Moments",
     "PackedSpikes",

@@ -36,11 +36,13 @@ SMOOTH = named(
 SMOOTH |= named(
     jax.nn,
     """celu elu gelu hard_sigmoid hard_silu hard_tanh leaky_relu log1mexp log_sigmoid mish relu
-    relu6 selu sigmoid silu soft_sign softplus sparse_plus sparse_sigmoid squareplus""",
+    relu6 selu sigmoid silu soft_sign softplus sparse_plus sparse_sigmoid""",
 )
 SMOOTH |= named(lax, "erf erfc rsqrt") | {
     # XLA's own loses digits in proportion to the exponent.
     "exp2": lambda x, y: jnp.exp2(x / 16),
+    # Far below zero, it cancels to the last bit of a root, which XLA approximates on a GPU.
+    "squareplus": lambda x, y: jax.nn.squareplus(jnp.maximum(x, -4)),
     "exact gelu": lambda x, y: jax.nn.gelu(x, approximate=False),
     "clip": lambda x, y: jnp.clip(x, -1, y) + lax.clamp(-y, x, y),
     "whole powers": lambda x, y: (x**3, x**-2, x**0, y**19, x ** (y > 0).astype(np.int32)),

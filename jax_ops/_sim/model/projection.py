@@ -156,9 +156,8 @@ def _as_weights(W: Any) -> CSR | LowRank | Procedural:
 
 def structure_of(projection: Projection) -> CSR | None:
     """Its entries, unless they are never stored."""
-    W = projection.W
-    W = W.graph if isinstance(W, LowRank) else W
-    return None if isinstance(W, Procedural) else W
+    W = projection.W.graph if isinstance(projection.W, LowRank) else projection.W
+    return W if isinstance(W, CSR) else None
 
 
 def waits_at_source(projection: Projection) -> bool:
