@@ -6,6 +6,7 @@ pass back through time, and through each spike by its surrogate.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,7 +79,21 @@ def evaluate(network: Network, images: jax.Array, labels: jax.Array) -> tuple[ja
     return (logits.argmax(axis=1) == labels).mean(), activity
 
 
-def fit(network: Network, epochs: int, rng: np.random.Generator) -> np.ndarray:
+@partial(jax.jit, static_argnames="share")
+def regrown(network: Network, state: Any, key: jax.Array, share: float) -> tuple[Network, Any]:
+    """With random synapses in place of the weakest recurrent ones. `state` is the optimiser's."""
+    W = network.recurrent
+    weakest = lax.top_k(-abs(W.data), int(share * W.nnz))[1]
+    W, move = W.rewire(weakest, *jax.random.randint(key, (2, len(weakest)), 0, W.shape[0]))
+
+    def moved(part: Any) -> Any:
+        return part._replace(recurrent=move(part.recurrent)) if isinstance(part, Network) else part
+
+    state = jax.tree.map(moved, state, is_leaf=lambda part: isinstance(part, Network))
+    return network._replace(recurrent=W), state
+
+
+def fit(network: Network, epochs: int, rng: np.random.Generator, regrow: float = 0) -> np.ndarray:
     """For each epoch: the training loss, and the accuracy and activity on held-out digits."""
     digits = load_digits()
     images, held_images, labels, held_labels = train_test_split(
@@ -97,7 +112,10 @@ def fit(network: Network, epochs: int, rng: np.random.Generator) -> np.ndarray:
         return with_weights(network, optax.apply_updates(weights, changes)), state, value
 
     state, curve = optimizer.init(Network(*(W.data for W in network))), []
-    for _ in (progress := tqdm(range(epochs), desc="training", unit="epoch")):
+    for epoch in (progress := tqdm(range(epochs), desc="training", unit="epoch")):
+        # Later, the learning rate is too low for new synapses to grow.
+        if regrow and 0 < epoch < 2 * epochs / 3:
+            network, state = regrown(network, state, jax.random.key(rng.integers(2**31)), regrow)
         losses = []
         for chosen in rng.permutation(len(images))[: batches * BATCH].reshape(batches, BATCH):
             key = jax.random.key(rng.integers(2**31))
@@ -124,6 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--neurons", type=int, default=512)
     parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--regrow", type=float, default=0, help="share of synapses, each epoch")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--deterministic", action="store_true", help="repeat GPU sums bit for bit")
     parser.add_argument("--plot", type=Path, default=Path("train_snn.png"))
@@ -132,6 +151,8 @@ def main() -> None:
         parser.error("--neurons must be from 1 to 100,000")
     if not 1 <= args.epochs <= 100_000:
         parser.error("--epochs must be from 1 to 100,000")
+    if not 0 <= args.regrow <= 1:
+        parser.error("--regrow must be from 0 to 1")
     if args.seed < 0:
         parser.error("--seed must not be negative")
     if not args.plot.parent.is_dir():
@@ -139,7 +160,7 @@ def main() -> None:
 
     rng = np.random.default_rng(args.seed)
     network = connect(args.neurons, rng, args.deterministic)
-    curve = fit(network, args.epochs, rng)
+    curve = fit(network, args.epochs, rng, args.regrow)
     synapses = sum(W.nnz for W in network)
     print(f"{args.neurons:,} neurons and {synapses:,} synapses on {jax.devices()[0].device_kind}")
     print(f"held-out accuracy: {curve[-1, 1]:.1%}, with {curve[-1, 2]:.1%} of neurons active")

@@ -19,7 +19,7 @@ from jax_ops._quant.functions import int8_matmul, spike_linear
 from jax_ops._quant.int8 import QuantizedInt8, fake_quantize_int8, quantize_int8
 from jax_ops._scan.functions import explain_scan, scan
 from jax_ops._sparse.edges import Edges
-from jax_ops._sparse.functions import accumulate, event_csrmm, event_csrmv
+from jax_ops._sparse.functions import accumulate, event_csrmm, event_csrmv, sampled_outer
 from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._sparse.packed import PackedSpikes
 from jax_ops._surrogate import spike
@@ -63,6 +63,7 @@ __all__ = [
     "parallel",
     "quantize_int8",
     "rate_code",
+    "sampled_outer",
     "scan",
     "segment_moments",
     "shift_counts",

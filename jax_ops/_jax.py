@@ -226,3 +226,9 @@ def earlier_calls(value: Any) -> Iterator[tuple[str, list[tuple[Any, Sequence[in
         if call.operation.name == "stablehlo.custom_call" and call.operation.block == around:
             results = [(x, x.type.shape, dtypes.get(x.type.element_type)) for x in call.results]
             yield call.attributes["call_target_name"].value, results
+
+
+def bcoo_class() -> Any:
+    from jax.experimental.sparse import BCOO  # Here, since it is slow to import.
+
+    return BCOO

@@ -15,8 +15,10 @@ from tests.support import assert_close, entry_rows, run_example
 
 
 @pytest.mark.many_launches
-def test_the_example_learns_the_digits(tmp_path, monkeypatch, capsys):
-    printed = run_example(train_snn, monkeypatch, capsys, "--plot", tmp_path / "a.png")
+@pytest.mark.parametrize("regrow", [0, 0.2])
+def test_the_example_learns_the_digits(tmp_path, monkeypatch, capsys, regrow):
+    options = "--regrow", regrow, "--plot", tmp_path / "a.png"
+    printed = run_example(train_snn, monkeypatch, capsys, *options)
     assert float(re.search(r"held-out accuracy: (\S+)%", printed)[1]) >= 95
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._arrays import as_array, concrete
+from jax_ops._jax import bcoo_class
 from jax_ops._sparse.structure import (
     Shape,
     as_indices,
@@ -89,6 +90,18 @@ def from_scipy(a: Any) -> tuple[Converted, Shape]:
         a.check_format(full_check=True)
     edges = a.tocoo()  # Unlike tocsr, this keeps duplicates.
     return from_edges(edges.row, edges.col, edges.data, shape), shape
+
+
+def edges_of_bcoo(a: Any) -> tuple[Any, Any, Any]:
+    """Its padding is dropped if it is concrete, and otherwise stays padding."""
+    if not isinstance(a, bcoo_class()) or (a.ndim, a.n_sparse) != (2, 2):
+        raise TypeError(f"a must be a BCOO with two axes, both sparse, got {a!r}")
+    if (places := concrete(a.indices)) is None:
+        rows, columns = a.indices.T
+        is_inside = rows < a.shape[0]
+        return jnp.where(is_inside, rows, 0), jnp.where(is_inside, columns, a.shape[1]), a.data
+    kept = np.flatnonzero((places < a.shape).all(1))
+    return places[kept, 0], places[kept, 1], a.data[kept]
 
 
 def transposed(data: Any, indices: Any, indptr: Any, shape: Shape) -> Converted:

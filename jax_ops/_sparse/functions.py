@@ -3,10 +3,12 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ops._arrays import as_array, as_flag
+from jax_ops._arrays import as_array, as_flag, to_jax
 from jax_ops._sparse.index import Structure
+from jax_ops._sparse.matrix import CSC, CSR
 from jax_ops._sparse.multiply import Matrix, Stored, multiply
 from jax_ops._sparse.packed import PackedSpikes
 from jax_ops._sparse.structure import as_shape, checked
@@ -28,6 +30,31 @@ def accumulate(y: ArrayLike, s: ArrayLike | PackedSpikes, W: Matrix) -> jax.Arra
         raise TypeError(f"W must be a jax_ops.{kinds}, got {type(W).__name__}")
     operator = W._operator(on_right=False)
     return multiply(operator, s, name="s", on_right=False, initial=as_array("y", y))
+
+
+def sampled_outer(W: CSR | CSC, a: ArrayLike, b: ArrayLike) -> CSR | CSC:
+    """`a.T @ b` at the entries of `W`, as a matrix like `W`. It skips the zeros of `a`.
+
+    Args:
+        a: `[..., rows]`. Leading axes are summed over, and a single vector gives an outer product.
+        b: `[..., columns]`, with the same leading axes.
+
+    >>> from jax_ops import CSR
+    >>> sampled_outer(CSR.fromdense([[0, 1], [1, 0]]), [2.0, 3.0], [5.0, 7.0]).data.tolist()
+    [14.0, 15.0]
+    """
+    if not isinstance(W, CSR | CSC):
+        raise TypeError(f"W must be a jax_ops.CSR or CSC, got {type(W).__name__}")
+    left, right = (to_jax(name, as_array(name, x)) for name, x in (("a", a), ("b", b)))
+    if (left.shape, right.shape) != tuple((*left.shape[:-1], size) for size in W.shape):
+        raise ValueError(
+            f"a and b must have shapes [..., {W.shape[0]}] and [..., {W.shape[1]}] with the same "
+            f"leading axes, got {left.shape} and {right.shape}"
+        )
+    dtype = jnp.result_type(left, right, float)
+    weights = jnp.zeros(W.nnz, dtype)
+    outer = jax.linear_transpose(lambda data: left @ W.with_data(data), weights)
+    return W.with_data(*outer(right.astype(dtype)))
 
 
 def event_csrmv(

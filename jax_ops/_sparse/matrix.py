@@ -1,8 +1,10 @@
 """`CSR`, and `CSC` for its transpose."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from functools import partial
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,18 +24,18 @@ from jax_ops._jax import eagerly
 from jax_ops._require import require
 from jax_ops._sharding.explicit import explicit_sharding
 from jax_ops._sparse import convert
+from jax_ops._sparse.algebra import Algebra
 from jax_ops._sparse.gradient import explained
 from jax_ops._sparse.index import Index, Structure
 from jax_ops._sparse.lineage import has_new_partners
-from jax_ops._sparse.multiply import Matrix, Stored
+from jax_ops._sparse.multiply import Stored
 from jax_ops._sparse.prepare import column_view, prepare, row_order
+from jax_ops._sparse.rewiring import moved, replaced
 from jax_ops._sparse.structure import (
-    Arrays,
     Shape,
     as_shape,
     as_weights,
     checked,
-    conformed,
     coordinates,
     if_sound,
     weights_to_jax,
@@ -46,12 +48,9 @@ def structure_message(name: str) -> str:
     return f"{name} must have the same entries as W, in the same order; build both the same way"
 
 
-class _Compressed(Matrix):
+class _Compressed(Algebra):
     """A sparse matrix, compressed along its rows or its columns."""
 
-    _by_row: ClassVar[bool]
-    _arrays: Arrays
-    _shape: Shape
     # None until it is prepared.
     _index: Index | None = None
     # Whether entries left the order of the table that they came from.
@@ -136,7 +135,7 @@ class _Compressed(Matrix):
         """With a column-major view, however sparse it is."""
         if (index := self._index or Index()).has_view:
             return self
-        _, indices, indptr = conformed(*self._arrays, self._stored_shape)
+        _, indices, indptr = self._conformed()
         return self._indexed(replace(index, **column_view(indices, indptr, self._stored_shape)))
 
     def _shares_structure(self, name: str, other: "_Compressed") -> Any:
@@ -225,11 +224,6 @@ class _Compressed(Matrix):
     def dtype(self) -> np.dtype:
         return self.data.dtype
 
-    @property
-    def _stored_shape(self) -> Shape:
-        """The shape of the row-compressed matrix that has these arrays."""
-        return self._shape if self._by_row else self._shape[::-1]
-
     def with_data(self, data: "ArrayLike | Self") -> Self:
         """The same structure with other weights.
 
@@ -252,7 +246,7 @@ class _Compressed(Matrix):
         >>> CSR(([2.0, 3.0], [1, 0], [0, 2]), shape=(1, 2)).sorted_indices().data.tolist()
         [3.0, 2.0]
         """
-        data, indices, indptr = conformed(*self._arrays, self._stored_shape)
+        data, indices, indptr = self._conformed()
         if (order := row_order(indices, indptr, self._stored_shape) if self.nnz else None) is None:
             return self
         if data.shape == indices.shape:
@@ -280,14 +274,48 @@ class _Compressed(Matrix):
         along, across = ("s @ W", "W @ s") if self._by_row else ("W @ s", "s @ W")
         if not (only is None or (isinstance(only, str) and only in (along, across))):
             raise ValueError(f"only must be 's @ W', 'W @ s' or None, got {only!r}")
-        arrays = conformed(*self._arrays, self._stored_shape)
+        arrays = self._conformed()
         options = only != across, only != along, as_flag("deterministic", deterministic)
         plain = self._unchecked(self._shape, *arrays)._with_reordering(self._is_reordered)
         return plain._indexed(prepare(*arrays[1:], self._stored_shape, *options, self._is_sorted))
 
+    def rewire(
+        self, where: ArrayLike, pre: ArrayLike, post: ArrayLike
+    ) -> tuple[Self, Callable[[Any], Any]]:
+        """Replaces entries by new edges of weight 0, and sorts all. It works under `jit`.
+
+        Returns the matrix, prepared if this one is, and `move`. That takes any pytree of values for
+        each entry, such as an optimiser's state, to the new order, with zeros for new edges.
+
+        Args:
+            where: Positions in `data`, or a mask.
+            pre: For each element of `where`, the row of its new edge. `post` has the columns.
+
+        >>> W, move = CSR.fromdense([[0.0, 2.0], [3.0, 0.0]]).rewire([0], [1], [1])
+        >>> W.rows.tolist(), W.data.tolist(), move(jnp.array([5, 7])).tolist()
+        ([1, 1], [3.0, 0.0], [7, 0])
+        """
+        places, is_new = replaced(self._places(), where, pre, post, self._shape)
+        numbers = np.arange(self.nnz, dtype=np.int32)
+        arrays, _ = convert.from_edges(*self._oriented(places), numbers, self._stored_shape)
+        in_order = type(self)(arrays, shape=self._shape).sorted_indices()
+        numbered = self._unchecked(self._shape, *in_order._arrays, *self._children[3:])
+        numbered._is_reordered, numbered._is_sorted = self._is_reordered, True
+        numbered = numbered._rebuilt()
+
+        def move_one(x: Any) -> Any:
+            if not isinstance(x, _Compressed):
+                return moved(x, numbered.data, is_new)
+            data = jnp.broadcast_to(self.with_data(cast(Self, x)).data, self.nnz)
+            return numbered.with_data(move_one(data))
+
+        return move_one(self), partial(
+            jax.tree.map, move_one, is_leaf=lambda x: isinstance(x, _Compressed)
+        )
+
     def todense(self) -> jax.Array:
         """The dense matrix. Duplicates add up as in products, so int8 weights give int32."""
-        data, indices, indptr = conformed(*self._arrays, self._stored_shape)
+        data, indices, indptr = self._conformed()
         summed_in = sum_dtype(data.dtype)
         dense = jnp.zeros(self._stored_shape, summed_in)
         if dense.size:
@@ -313,7 +341,7 @@ class _Compressed(Matrix):
         return kind((data, indices, indptr), shape=self._shape)
 
     def _operator(self, on_right: bool) -> Stored:
-        data, indices, indptr = conformed(*self._arrays, self._stored_shape)
+        data, indices, indptr = self._conformed()
         index = self._index.conformed(len(indices), self._stored_shape) if self._index else Index()
         structure = Structure(indices, indptr, self._stored_shape, index)
         return Stored(data, structure, scatter=on_right != self._by_row)
@@ -373,6 +401,15 @@ class CSR(_Compressed):
         (arrays, has_moved), shape = convert.from_scipy(a)
         return cls(arrays, shape=shape)._with_reordering(has_moved)
 
+    @classmethod
+    def from_bcoo(cls, a: Any) -> Self:
+        """The entries of a `jax.experimental.sparse.BCOO` with two sparse axes."""
+        return cls.from_edges(*convert.edges_of_bcoo(a), shape=a.shape)
+
+    def tocsc(self) -> "CSC":
+        """The same matrix in compressed columns. This sorts the entries."""
+        return self.T.tocsr().T
+
     @property
     def T(self) -> "CSC":
         """The transpose, which shares this matrix's arrays."""
@@ -399,6 +436,6 @@ class CSC(_Compressed):
 
     def tocsr(self) -> CSR:
         """The same matrix in compressed rows. This sorts the entries."""
-        arrays = conformed(*self._arrays, self._stored_shape)
+        arrays = self._conformed()
         transposed, _ = convert.transposed(*arrays, self._stored_shape)
         return CSR(transposed, shape=self._shape)._with_reordering(self._is_reordered)
