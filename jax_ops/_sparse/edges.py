@@ -20,7 +20,7 @@ class Edges:
         pre: The position of each edge's source.
         post: That of its target.
 
-    >>> edges = Edges(["b", "a"], ["a", "c"], contacts=[3, 5])
+    >>> edges = Edges(["b", "a"], ["a", "c"], contacts=[3.0, 5.0])
     >>> edges.ids.tolist(), edges.index(["c"]).tolist()
     (['a', 'b', 'c'], [2])
     >>> edges.matrix("contacts").todense().tolist()
