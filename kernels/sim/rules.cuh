@@ -49,7 +49,7 @@ struct Visitor {
 
   // All of its threads take the arrival of one spike, unless its row is long.
   __device__ bool try_row(u32 source) const {
-    const i32* offsets = rule.views[kSource].indptr.of<i32>(trial.index) + source;
+    const i32* offsets = rule.views[kSource].indptr.template of<i32>(trial.index) + source;
     if (u32(__ldg(offsets + 1)) - u32(__ldg(offsets)) > kLongestLocalRow) return false;
     arrive<false>(source, source, thread, threads);
     return true;
