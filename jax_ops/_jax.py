@@ -98,6 +98,11 @@ def trace_state() -> Any:
     return home.get_opaque_trace_state()
 
 
+def is_argument(x: Any) -> bool:
+    """Whether a traced function was given it, and did not compute it. False if JAX does not say."""
+    return isinstance(x, Tracer) and getattr(x, "parent", x) is None
+
+
 def platforms_of(context: Any) -> Sequence[str]:
     return context.platforms or context.module_context.platforms
 

@@ -52,12 +52,19 @@ def _reference(holds: jax.Array, message: str) -> jax.Array:
     return lax.cond(holds.all(), lambda: holds, lambda: jax.pure_callback(fail, holds, holds))
 
 
+def _refuse_export(holds: jax.Array, message: str) -> jax.Array:
+    raise NotImplementedError(
+        "an exported program can raise at run time only on CPU and CUDA, and this one must "
+        f'("{message}"). Leave other platforms out, and use jax.jit on them'
+    )
+
+
 _require = Op(
     "require",
     abstract=lambda holds, message: holds,
     native=lambda _, holds, message: call_in_place("require", [], holds, message=message),
     reference=_reference,
     # An exported program cannot call back.
-    exported_reference=lambda holds, message: holds,
+    exported_reference=_refuse_export,
     split=lambda holds, message: Batch.of(holds.ndim, [0]),
 )

@@ -1,6 +1,7 @@
 """Programs that outlive their process: `jax.export`, and the persistent compilation cache."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,15 @@ def saved(function, *args, **options):
 @every_case
 def test_one_export_serves_every_platform(case, rng):
     args = case.draw(rng)
-    program = saved(value_and_gradients(case.op, args), *args, platforms=["cpu", "cuda", "tpu"])
+    save, platforms = (
+        partial(saved, value_and_gradients(case.op, args), *args),
+        ["cpu", "cuda", "tpu"],
+    )
+    if case.name in ("encode", "packed round trip", "decode", "delta"):
+        with pytest.raises(NotImplementedError, match="only on CPU and CUDA"):
+            save(platforms=platforms)
+        platforms.pop()
+    program = save(platforms=platforms)
     expected = jax.jit(value_and_gradients(case.dense, args))(*args)
     assert_close(export.deserialize(program).call(*args), expected, 1e-4)
 

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import jax
@@ -70,18 +71,38 @@ class Layer:
     def joined(self, values: Sequence[Any], between: float = 0) -> jax.Array:
         return joined(self.inputs, values, self.size, self.dtype, between)
 
-    def gain(self) -> Any:
-        """What its signal is multiplied by."""
-        if isinstance(self.inputs[0], Constant):
-            return finite_or_nan(self.joined([given.current for given in self.inputs]))
-        if not isinstance(self.inputs[0], Poisson):
-            return 1.0
-        weights = [jnp.asarray(given.weight, self.dtype) for given in self.inputs]
+    def parameters(self) -> list[Any]:
+        """What its signal is multiplied by, and then any rate or time constant."""
+        first, inputs = self.inputs[0], self.inputs
+        if isinstance(first, Constant):
+            return [finite_or_nan(self.joined([x.current for x in inputs]))]
+        if isinstance(first, Noise):
+            inputs = [x._spoiled(self.dtype) for x in inputs]
+            taus = [] if first.tau is None else [self.joined([x.tau for x in inputs], 1)]
+            return [finite_or_nan(self.joined([x.sigma for x in inputs])), *taus]
+        if not isinstance(first, Poisson):
+            return [1.0]
+        weights = [jnp.asarray(x.weight, self.dtype) for x in inputs]
         is_shared = len(weights) == 1 and not weights[0].ndim
-        return finite_or_nan(weights[0] if is_shared else self.joined(weights))
+        weight = finite_or_nan(weights[0] if is_shared else self.joined(weights))
+        return [weight, self.joined([x.rate for x in inputs])]
 
-    def mean_events(self, dt: float) -> jax.Array:
-        return self.joined([given.rate for given in self.inputs]) * (dt / 1000)
+
+def parameters_of(layers: list[Layer], has_listed_streams: bool) -> list[list[Any]]:
+    """Random inputs that reach one neuron take its streams in the order of their parameters."""
+    found = []
+    for _, group in groupby(layers, lambda layer: (_sort_of(layer.inputs[0]), layer.synapse)):
+        alike = list(group)
+        own = [layer.parameters() for layer in alike]
+        if len(own) > 1 and issubclass(alike[0].kind, Noise | Poisson) and not has_listed_streams:
+            are_absent = [layer.joined([0] * len(layer.inputs), 1) for layer in alike]
+            keys = are_absent, *zip(*own, strict=True)
+            shape = np.broadcast_shapes(*(x.shape for key in keys for x in key))
+            stacked = [jnp.stack([jnp.broadcast_to(x, shape) for x in key]) for key in keys]
+            in_order = jax.lax.sort(stacked, 0, num_keys=len(keys))[1:]
+            own = [[x[k] for x in in_order] for k in range(len(own))]
+        found += own
+    return found
 
 
 def _sort_of(given: Input) -> tuple[str, bool]:

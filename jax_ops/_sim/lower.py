@@ -9,11 +9,11 @@ import numpy as np
 
 from jax_ops._sim.dynamics import Dynamics, Feed, Fluctuation
 from jax_ops._sim.ends import End
-from jax_ops._sim.layers import Layer, first_streams, layers_of, random_rules
+from jax_ops._sim.layers import Layer, first_streams, layers_of, parameters_of, random_rules
 from jax_ops._sim.model.circuit import Circuit, queue_of, ring_of, scheme_in
 from jax_ops._sim.model.clock import Clock
 from jax_ops._sim.model.inputs import Noise, Poisson, Silence, Timed
-from jax_ops._sim.model.node import Node, check_sizes, finite_or_nan, static
+from jax_ops._sim.model.node import Node, check_sizes, static
 from jax_ops._sim.model.noise import FIRST_STREAM, MAX_DRAWS
 from jax_ops._sim.model.population import Group, Population, traits_of, variables_of
 from jax_ops._sim.model.projection import Projection, delays_of, timed_delays, waits_at_source
@@ -220,11 +220,12 @@ def _cells(network: Circuit, resolution: Resolution, population: Population, str
     population._check_sizes()
     traits = traits_of(population, network.dt, dtype)
     layers = layers_of(network, population, is_listed)
-    noises = [layer for layer in layers if issubclass(layer.kind, Noise)]
     silent = [x.joined([y.where for y in x.inputs]) for x in layers if issubclass(x.kind, Silence)]
-    layers = [layer for layer in layers if not issubclass(layer.kind, Noise | Silence)]
-    feeds = [Feed(layer.gain(), layer.synapse) for layer in layers]
-    signals = [_signal(layer, network.dt) for layer in layers]
+    pairs = list(zip(layers, parameters_of(layers, is_listed), strict=True))
+    noises = [own for layer, own in pairs if issubclass(layer.kind, Noise)]
+    pairs = [pair for pair in pairs if not issubclass(pair[0].kind, Noise | Silence)]
+    feeds = [Feed(own[0], layer.synapse) for layer, own in pairs]
+    signals = [_signal(layer, own, network.dt) for layer, own in pairs]
     if isinstance(population, PoissonSource):
         feeds, signals = [Feed(1.0, INLET)], [_emitted(population, network.dt, dtype)]
     dynamics = Dynamics(
@@ -257,20 +258,17 @@ def _emitted(source: PoissonSource, dt: float, dtype: np.dtype) -> Events:
     return Events(jnp.asarray(source.rate, dtype) * (dt / 1000), 0)
 
 
-def _signal(layer: Layer, dt: float) -> Events | list[Timed] | None:
+def _signal(layer: Layer, parameters: list[Any], dt: float) -> Events | list[Timed] | None:
     if issubclass(layer.kind, Poisson):
-        return Events(layer.mean_events(dt), layer.stream)
+        return Events(parameters[1] * (dt / 1000), layer.stream)
     return layer.inputs if issubclass(layer.kind, Timed) else None
 
 
-def _fluctuations(population: Population, layers: list[Layer]) -> list[Fluctuation]:
+def _fluctuations(population: Population, layers: list[list[Any]]) -> list[Fluctuation]:
     """Layers with a `tau` come first."""
     found = []
-    for k, layer in enumerate(layers):
-        inputs = [given._spoiled(layer.dtype) for given in layer.inputs]
-        sigma, tau, name = finite_or_nan(layer.joined([x.sigma for x in inputs])), None, None
-        if inputs[0].tau is not None:
-            tau, name = layer.joined([x.tau for x in inputs], 1), f"noise_{k}" if k else "noise"
+    for k, (sigma, *taus) in enumerate(layers):
+        tau, name = (taus[0], f"noise_{k}" if k else "noise") if taus else (None, None)
         if name in (*population.synapses, *variables_of(population)):
             raise ValueError(f"{population.name} has a {name!r}, which is the name of its Noise")
         found.append(Fluctuation(sigma, tau, name))

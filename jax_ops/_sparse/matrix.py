@@ -20,7 +20,7 @@ from jax_ops._arrays import (
     is_traced,
     sum_dtype,
 )
-from jax_ops._jax import eagerly
+from jax_ops._jax import eagerly, is_argument
 from jax_ops._require import require
 from jax_ops._sharding.explicit import explicit_sharding
 from jax_ops._sparse import convert
@@ -32,12 +32,14 @@ from jax_ops._sparse.multiply import Stored
 from jax_ops._sparse.prepare import column_view, prepare, row_order
 from jax_ops._sparse.rewiring import moved, replaced
 from jax_ops._sparse.structure import (
+    UNSOUND,
     Shape,
     as_shape,
     as_weights,
     checked,
     coordinates,
     if_sound,
+    is_sound,
     weights_to_jax,
 )
 
@@ -94,7 +96,24 @@ class _Compressed(Algebra):
         matrix = cls._unchecked(static[:2], *map(explained, children))._with_reordering(
             len(static) > 2
         )
-        return matrix._rebuilt() if matrix._find_edits() else matrix
+        return (matrix._rebuilt() if matrix._find_edits() else matrix)._guarded()
+
+    def _guarded(self) -> Self:
+        """Integer results have no NaN, and a GPU must not wait for a check at every product. So
+        the structure is checked wherever it gets integer weights, and trusted as an argument."""
+        data, indices, indptr = self._arrays
+        if is_argument(data) and is_argument(indptr):
+            return self
+        if not all(isinstance(x, AnyArray) and is_integer(x) for x in self._arrays):
+            return self
+        if indices.ndim and indptr.shape[-1:] == (self._stored_shape[0] + 1,):
+            offsets = np.asarray(indptr) if is_concrete(indptr) else indptr
+            self._arrays = (
+                require(is_sound(offsets.T, self.nnz).all(), UNSOUND, data),
+                indices,
+                indptr,
+            )
+        return self
 
     def _find_edits(self) -> bool:
         """Whether the structure has parts that were not checked or built together."""
@@ -235,9 +254,9 @@ class _Compressed(Algebra):
                 self._shares_structure("data", data), structure_message("data"), data.data
             )
         weights = weights_to_jax(as_weights(data, self.nnz))
-        return self._unchecked(self._shape, weights, *self._children[1:])._with_reordering(
-            self._is_reordered
-        )
+        matrix = self._unchecked(self._shape, weights, *self._children[1:])
+        is_trusted = is_argument(self.indptr) and is_argument(self.data) and is_integer(self.data)
+        return (matrix if is_trusted else matrix._guarded())._with_reordering(self._is_reordered)
 
     def sorted_indices(self) -> Self:
         """The same matrix with each row of a `CSR` sorted by column, or each column of a `CSC` by

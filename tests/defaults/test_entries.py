@@ -238,6 +238,23 @@ def test_noise_does_not_depend_on_how_inputs_are_listed_or_cut(advance):
     assert_identical(outcome([b, a], [*cut, noise[1], noise[0]]), expected)
 
 
+@either_way
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        lambda a: [sim.Poisson(a, 1e4, -1), sim.Poisson(a, 1e4), sim.Poisson(a, 3e4)],
+        lambda a: [sim.Poisson(a[:9], 1e4), sim.Poisson(a[:9], np.linspace(0, 2e4, 9))],
+        lambda a: [sim.Noise(a, 1), sim.Noise(a, 2), sim.Noise(a, 2, 5), sim.Noise(a, 2, 1)],
+    ],
+)
+def test_noise_does_not_depend_on_the_order_of_inputs_to_one_target(advance, inputs):
+    cells = sim.Population("cells", 30, sim.LI(), {"in": sim.Delta()})
+    networks = [sim.Network([cells], inputs=inputs(cells)[::order]) for order in (1, -1)]
+    first, second = (advance(x, x.init(jax.random.key(0)), 10).variables for x in networks)
+    assert np.ptp(first["cells"]["v"]) > 0
+    assert_identical(first, second)
+
+
 class Quantity(np.ndarray):
     """As in Brian2, where 20 ms is an array that holds 0.02."""
 

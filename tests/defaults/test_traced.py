@@ -66,6 +66,29 @@ def test_a_bad_indptr_among_the_leaves_of_integer_weights():
         np.asarray(product(np.int32([0, 3])))
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda W, doubled: jax.jit(lambda W: [True] @ W)(doubled(W)),
+        lambda W, doubled: jax.jit(lambda W: jax.jit(lambda W: [True] @ W)(doubled(W)))(W),
+        lambda W, doubled: jax.jit(lambda V: [True] @ V.with_data(W.data))(doubled(1.0 * W)),
+    ],
+)
+def test_integer_weights_on_a_structure_that_was_replaced_as_a_whole(use):
+    W = row(np.int32([1, 2]))
+    assert_equal(use(W, lambda W: jax.tree.map(lambda x: x * 1, W)), [1, 2])
+    with pytest.raises(RUN_TIME_ERROR, match="indptr must not fall") as error:
+        np.asarray(use(W, lambda W: jax.tree.map(lambda x: x * 2, W)))
+    assert "csr_product" not in str(error.value)
+
+
+def test_integer_weights_that_are_passed_along_wait_for_no_check():
+    W = row(np.int32([1, 2]))
+    step = lambda W, s: (W.with_data(W.data + 1), s @ W)
+    loop = jax.make_jaxpr(lambda W: jax.lax.scan(step, W, np.ones((3, 1), bool)))(W).eqns[0]
+    assert "csr_product" in str(loop) and "require" not in str(loop)
+
+
 KEY = jax.random.key(0)
 # What the error says, a call, and a good and a bad value for it.
 ERRORS = [

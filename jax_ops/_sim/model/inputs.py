@@ -67,8 +67,8 @@ class Noise(Node):
     Args:
         sigma: Its standard deviation, and for white noise that of its mean over 1 ms.
         tau: None for white noise. Otherwise it is an Ornstein-Uhlenbeck process with this time
-            constant, whose value over `sigma` is the variable `noise`. A second one on the same
-            neurons is `noise_1`.
+            constant, whose value over `sigma` is the variable `noise`. Of two on the same
+            neurons, that with the greater `sigma`, or else the greater `tau`, is `noise_1`.
     """
 
     target: Any = static()
