@@ -86,8 +86,7 @@ def eagerly() -> Iterator[None]:
     """`jax.ensure_compile_time_eval`, which alone fails in a `shard_map` under `jax.set_mesh`."""
     mesh = get_abstract_mesh()
     if mesh.manual_axes:
-        automatic = (AxisType.Auto,) * len(mesh.axis_names)
-        mesh = AbstractMesh(mesh.axis_sizes, mesh.axis_names, automatic)
+        mesh = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
     with jax.ensure_compile_time_eval(), use_abstract_mesh(mesh):
         yield
 
