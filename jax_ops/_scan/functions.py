@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax_ops._jax import Literal, literal_value, part_of, scan_counts, variables
 from jax_ops._scan import running
 from jax_ops._scan.chunks import LEAST_CHUNK
 from jax_ops._scan.recurrence import why_not_on_gpu
+from jax_ops._scan.rotating import late_products, run_rotated
 from jax_ops._scan.scalar import NotElementwise
 from jax_ops._scan.splitting import DELAYED, FUSED, LOOP, Part, Split, split
 
@@ -65,6 +67,10 @@ def scan(
         if isinstance(plan, str):
             inputs = variables(equation.invars)
             results = part_of(closed, [equation], inputs, equation.outvars)(*map(read, inputs))
+        elif late_products(plan[0]):
+            options = {x: equation.params[x] for x in ("length", "reverse", "unroll")}
+            again = partial(scan, **options, checkpoint=checkpoint)
+            results = run_rotated(again, equation, plan[0], list(map(read, equation.invars)))
         else:
             results = _run(equation, *plan, list(map(read, equation.invars)))
         known.update(zip(equation.outvars, results, strict=True))

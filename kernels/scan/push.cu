@@ -4,10 +4,10 @@
 // their order, so a chunk that a gradient runs again fires the same spikes.
 #include "scan/sparse.cuh"
 
-template <class Real, int Neurons, int Samples, int Threads, bool IsLocal>
-struct Pusher : Block<Real, f64, Neurons, Samples, Threads, IsLocal> {
-  using Base = Block<Real, f64, Neurons, Samples, Threads, IsLocal>;
-  using Base::p;
+template <class Real, int Neurons, int Samples, int Threads, u32 Place>
+struct Pusher : Block<Real, f64, Neurons, Samples, Threads, Place> {
+  using Base = Block<Real, f64, Neurons, Samples, Threads, Place>;
+  using Base::p, Base::IsLocal, Base::IsStaged;
   static constexpr int Width = Base::Width;
 
   struct Spike {
@@ -42,6 +42,7 @@ struct Pusher : Block<Real, f64, Neurons, Samples, Threads, IsLocal> {
       }
     }
     __syncthreads();
+    if (IsStaged && count) flush(p.rings[p.transfers[k].ring], slot);
   }
 
   __device__ __forceinline__ Vector<Real, Width> take(u32 k, u32 slot) const {
@@ -63,12 +64,23 @@ struct Pusher : Block<Real, f64, Neurons, Samples, Threads, IsLocal> {
   }
 
  private:
+  __device__ __forceinline__ void flush(const Ring& ring, u32 slot) const {
+    for (u32 sample = 0; sample < Samples; ++sample) {
+      f64* staged = this->local + sample * ring.targets;
+      f64* sums = this->sums_of(ring) + (sample * ring.slots + slot) * ring.targets;
+      __builtin_assume(__isGlobal(sums));
+      for (u32 target = threadIdx.x; target < ring.targets; target += Threads)
+        if (const f64 sum = staged[target]; sum != 0) atomicAdd(sums + target, sum), staged[target] = 0;
+    }
+  }
+
   __device__ __forceinline__ void add(u32 k, u32 slot, Spike spike, Entries entries,
                                       u32 lanes) const {
     const Transfer& transfer = p.transfers[k];
     const Turn turn(p.rings[transfer.ring], slot);
-    f64* sums = this->sums_of(p.rings[transfer.ring]) + u64(spike.sample) * turn.places;
-    if (!IsLocal) __builtin_assume(__isGlobal(sums));
+    f64* sums = IsStaged ? this->local + spike.sample * turn.limit
+                         : this->sums_of(p.rings[transfer.ring]) + u64(spike.sample) * turn.places;
+    if (Place == kGlobal) __builtin_assume(__isGlobal(sums));
 #pragma unroll 1
     for (u32 first = entries.first + (threadIdx.x & (lanes - 1)); first < entries.end;
          first += kDepth * lanes) {
@@ -84,15 +96,15 @@ struct Pusher : Block<Real, f64, Neurons, Samples, Threads, IsLocal> {
       for (u32 j = 0; j < kDepth; ++j) {
         const f64 term = rounded_product(weights[j], spike.size);
         if ((first + j * lanes < entries.end) & (places[j] < turn.limit))
-          atomicAdd(sums + turn(places[j]), term);
+          atomicAdd(sums + (IsStaged ? places[j] : turn(places[j])), term);
       }
     }
   }
 };
 
-template <class Real, int Neurons, int Samples, int Threads, bool IsLocal>
+template <class Real, int Neurons, int Samples, int Threads, u32 Place>
 __global__ void __launch_bounds__(Threads, 1) push(const __grid_constant__ Sparse p) {
-  using Own = Pusher<Real, Neurons, Samples, Threads, IsLocal>;
+  using Own = Pusher<Real, Neurons, Samples, Threads, Place>;
   extern __shared__ __align__(16) u8 shared[];
   __shared__ u32 counts[2];
   if (threadIdx.x == 0) counts[0] = 0;

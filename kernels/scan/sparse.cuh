@@ -1,6 +1,7 @@
 // A team of blocks takes a few samples through all steps, each block with some of their neurons.
 //
-// Neurons reach each other through rings. A team of one block may have them in shared memory.
+// Neurons reach each other through rings. A team of one block may have them in shared memory, and
+// a larger one may stage there the current slot of a private ring.
 #pragma once
 #include "generated.cuh"
 #include "scan/arrays.cuh"
@@ -31,6 +32,7 @@ struct Sparse {
   u32* barriers;  // zeros at the start, as are the sums
   void* sums;
   u64 places;  // of a sample in all rings
+  u32 shared_places;
   u32 ring_count, width, team_size;
   u32 pooled;  // samples, whose gradients are added up
 };
@@ -57,9 +59,10 @@ struct Turn {
 };
 
 // `Sum` is what rings hold.
-template <class Real, class Sum, int Neurons, int Samples, int Threads, bool IsLocal>
+template <class Real, class Sum, int Neurons, int Samples, int Threads, u32 Place>
 struct Block : Scattered<(Neurons * Samples + Threads - 1) / Threads> {
   static constexpr int Width = (Neurons * Samples + Threads - 1) / Threads;
+  static constexpr bool IsLocal = Place == kLocal, IsStaged = Place == kStaged;
   // The samples that one access takes, which are also next to each other among the threads.
   static constexpr u32 kRun = Samples * sizeof(Real) < 16 ? Samples : 16 / sizeof(Real);
 
@@ -67,7 +70,7 @@ struct Block : Scattered<(Neurons * Samples + Threads - 1) / Threads> {
   // In shared memory: those of its rows in each transfer, and a few words for each element.
   u32 (*offsets)[Neurons + 4];
   u8* words;
-  Sum* sums;
+  Sum *sums, *local;
   u32 first_neuron, first_sample, meetings;
   u32 have_long_rows;  // a bit for each transfer
 
@@ -152,7 +155,7 @@ struct Block : Scattered<(Neurons * Samples + Threads - 1) / Threads> {
   __device__ __forceinline__ void run_all(Own& own, u8* shared) {
     offsets = reinterpret_cast<u32(*)[Neurons + 4]>(shared);
     words = shared + kTransfers * sizeof(*offsets);
-    Sum* local = reinterpret_cast<Sum*>(words + Neurons * Samples * kElementWords * sizeof(Real));
+    local = reinterpret_cast<Sum*>(words + Neurons * Samples * kElementWords * sizeof(Real));
     first_neuron = blockIdx.x % p.team_size * Neurons;
     load_offsets();
     for (first_sample = blockIdx.x / p.team_size * Samples; first_sample < samples();
@@ -164,7 +167,8 @@ struct Block : Scattered<(Neurons * Samples + Threads - 1) / Threads> {
                                  : this->kNowhere;
       }
       sums = IsLocal ? local : static_cast<Sum*>(p.sums) + first_sample * p.places;
-      for (u32 k = threadIdx.x; IsLocal && k < p.places * Samples; k += Threads) sums[k] = 0;
+      for (u32 k = threadIdx.x; Place != kGlobal && k < p.shared_places * Samples; k += Threads)
+        local[k] = 0;
       __syncthreads();
       move_rings(true);
       meet();

@@ -68,6 +68,10 @@ def networks(rng, batch=(3,), size=21, longest=40):
         v, fired = lif(carry[0], x[1] + ops.product(carry[1], R, p["w"]), p["decay"])
         return (v, fired), fired
 
+    def compact(ops, p, carry, x):
+        v = p["decay"] * carry[0] * (1 - carry[1]) + x[1] + ops.product(carry[1], R, p["w"])
+        return (v, fired := jo.spike(4 * (v - 1), "triangle")), fired
+
     def delayed(ops, p, carry, x):
         arrived, ring = ops.take(carry[1], x[0])
         fired = jo.spike((v := 0.9 * carry[0] + x[1] + arrived) - 1, "triangle")
@@ -102,6 +106,7 @@ def networks(rng, batch=(3,), size=21, longest=40):
     layers = {"up": up.data, "down": down.data, "gain": 0.7, "decay": drawn(narrow)}
     return {
         "recurrent": (recurrent, {"w": R.data, "decay": drawn(size)}, (v, v.round()), xs),
+        "compact": (compact, {"w": R.data, "decay": drawn(size)}, (v, v.round()), xs),
         "delayed": (delayed, {"w": R.data}, (v, ring), xs),
         "learnt delays": (learnt_delays, {"w": R.data, "delays": between}, (v, v, ring, 3), xs),
         "feed forward": (feed_forward, {"w": up.data}, ring, few),
@@ -146,6 +151,7 @@ def test_values_and_gradients(rng, x64, name):
     ("name", "batch", "size", "longest"),
     [
         ("recurrent", (), 700, 30_000),
+        ("compact", (11,), 900, 300),
         ("delayed", (2, 5), 300, 9000),
         ("two layers", (37,), 150, 200),
         ("delayed", (601,), 4, 9),
@@ -250,6 +256,20 @@ def test_a_bad_traced_matrix_shows(rng, fault):
     expected = np.nan if fault == "indptr" else jax.jit(partial(run, lax.scan))(given)
     np.testing.assert_allclose(got, expected, 1e-5, 1e-6)
     assert np.isnan(got).any() == (fault != "column")
+
+
+@pytest.mark.parametrize("add", [lambda x, s, W: x + s @ W, jo.accumulate])
+def test_the_row_of_a_neuron_far_from_threshold_is_not_read(add):
+    """Its weight is NaN, and its spikes are carried to the next step."""
+    W = jo.CSR(([0.5, np.nan], [0, 0], [0, 1, 2]), shape=(2, 2))
+
+    def count(scan, W, xs):
+        step = lambda fired, x: (jo.spike(add(x, fired, W), "triangle"),) * 2
+        return scan(step, jnp.zeros(2), xs)[1].sum()
+
+    xs, finite = np.float32([[0.25, -9]] * 4), W.with_data(np.float32([0.5, 3]))
+    expected = jax.grad(partial(count, lax.scan, finite))(xs)
+    assert_close(jax.grad(partial(count, jo.scan, W))(xs), expected)
 
 
 def test_only_neurons_near_threshold_need_a_cotangent():

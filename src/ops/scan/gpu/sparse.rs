@@ -49,6 +49,7 @@ struct Sparse {
     barriers: DevicePointer,
     sums: DevicePointer,
     places: u64,
+    shared_places: u32,
     ring_count: u32,
     width: u32,
     team_size: u32,
@@ -61,8 +62,8 @@ struct Share {
     neurons: usize,
     samples: usize,
     threads: usize,
-    /// Whether its rings are in shared memory.
-    is_local: bool,
+    /// Of its rings.
+    place: usize,
 }
 
 impl Share {
@@ -71,7 +72,7 @@ impl Share {
             true => Kernel::new::<Sparse>(source!("scan/pull.cu"), "pull", &[real]),
             false => Kernel::new::<Sparse>(source!("scan/push.cu"), "push", &[real]),
         };
-        let sizes = [self.neurons, self.samples, self.threads, self.is_local.into()];
+        let sizes = [self.neurons, self.samples, self.threads, self.place];
         kernel.with_sizes(&sizes).with_generated(generated)
     }
 }
@@ -86,6 +87,8 @@ struct Job {
     /// Of one sample in all rings, and those that one step may reach.
     places: usize,
     read: usize,
+    /// Those of the widest ring's slot and one more, if all rings are private.
+    staged: Option<usize>,
     /// The bytes of a place, and of a weight.
     bytes: usize,
     real: usize,
@@ -93,12 +96,20 @@ struct Job {
 }
 
 impl Job {
+    fn shared_places(&self, place: usize) -> Option<usize> {
+        match place {
+            LOCAL => Some(self.places),
+            STAGED => self.staged,
+            _ => Some(0),
+        }
+    }
+
     /// For teams of at most so many blocks: the clocks that a step roughly takes, and the launch.
     fn cost(
         &self,
         samples: usize,
         blocks: usize,
-        is_plain: bool,
+        place: usize,
         gpu: &Gpu,
     ) -> Option<(usize, Share, Grid)> {
         const CLOCKS_TO_MEET: usize = 6000;
@@ -106,16 +117,17 @@ impl Job {
         let neurons = self.width.div_ceil(blocks).next_multiple_of(8);
         let (blocks, groups) = (self.width.div_ceil(neurons), self.samples.div_ceil(samples));
         let teams = (gpu.multiprocessors() / blocks).min(groups).min(MOST_TEAMS);
-        let (elements, rings) = (neurons * samples, self.places * samples * self.bytes);
+        let elements = neurons * samples;
+        let rings = self.shared_places(place)? * samples * self.bytes;
         let listed = elements * ELEMENT_WORDS * self.real + 4 * self.transfers * (neurons + 4);
-        let is_local = !is_plain && blocks == 1 && listed + rings + 1024 <= gpu.most_shared_bytes();
-        let fits = listed + 1024 <= gpu.most_shared_bytes()
+        let fits = listed + rings + 1024 <= gpu.most_shared_bytes()
+            && (place != LOCAL || blocks == 1)
             && (samples == 1 || elements <= MOST_ELEMENTS)
             && neurons <= usize::from(u16::MAX);
 
         let entries = self.entries / blocks;
-        let hundredths = match (self.is_reversed, is_local) {
-            (true, true) => 15 + 5 * samples,
+        let hundredths = match (self.is_reversed, place != GLOBAL) {
+            (true, true) => 15 + 3 * samples,
             (true, false) => {
                 let is_cached = self.read * samples * self.bytes <= CACHED_BYTES;
                 15 + (samples * self.bytes).div_ceil(32) * if is_cached { 40 } else { 110 }
@@ -124,12 +136,13 @@ impl Job {
             (false, true) => 5 * samples,
             (false, false) => samples * (100 + teams * blocks) / 14,
         };
-        let working = entries * hundredths / 100;
+        let staging = if place == STAGED { self.read * samples * self.bytes / 64 } else { 0 };
+        let working = entries * hundredths / 100 + staging;
         let clocks = working
             + elements
             + if blocks > 1 {
                 CLOCKS_TO_MEET
-            } else if is_local {
+            } else if place == LOCAL {
                 0
             } else {
                 1000
@@ -141,8 +154,8 @@ impl Job {
         });
         let threads = wanted.next_power_of_two().clamp(128, 1024);
         let grid =
-            Grid::new(teams * blocks, threads).sharing(listed + usize::from(is_local) * rings);
-        let share = Share { neurons, samples, threads, is_local };
+            Grid::new(teams * blocks, threads).sharing(listed + rings);
+        let share = Share { neurons, samples, threads, place };
         fits.then(|| (groups.div_ceil(teams) * (clocks + 1000), share, grid))
     }
 
@@ -150,8 +163,13 @@ impl Job {
         let most = self.samples.next_power_of_two().min(MOST_SAMPLES * 4 / self.real);
         let samples = (0..=most.ilog2()).map(|power| 1 << power);
         let pairs = samples.flat_map(|x| iter::repeat(x).zip(1..=gpu.multiprocessors()));
+        let places = if is_plain { &[GLOBAL][..] } else { &[GLOBAL, LOCAL, STAGED] };
+        let knob = |x: &str| std::env::var(format!("K_{}{x}", if self.is_reversed {"B"} else {"F"})).ok().map(|x| x.parse::<usize>().unwrap()); // KNOB
+        let (kp, ks) = (knob("P"), knob("S")); // KNOB
         pairs
-            .filter_map(|(samples, blocks)| self.cost(samples, blocks, is_plain, gpu))
+            .flat_map(|pair| iter::repeat(pair).zip(places))
+            .filter(|((s, _), p)| kp.is_none_or(|x| x == **p) && ks.is_none_or(|x| x == *s)) // KNOB
+            .filter_map(|((samples, blocks), &place)| self.cost(samples, blocks, place, gpu))
             .min_by_key(|x| x.0)
     }
 }
@@ -170,6 +188,10 @@ pub fn run(arguments: &Arguments<Device>, is_plain: bool, gpu: &Gpu) -> Result<(
         most_entries: matrices.iter().map(|arrays| entries(arrays)).max().unwrap_or(0),
         places: wiring.rings.iter().map(|ring| ring.places() + 1).sum(),
         read: wiring.rings.iter().map(|ring| ring.reach()).sum(),
+        staged: wiring
+            .rings
+            .iter()
+            .try_fold(0, |most, ring| ring.is_private.then(|| most.max(ring.targets + 1))),
         bytes: if wiring.is_reversed { real.size() } else { size_of::<f64>() },
         real: real.size(),
         is_reversed: wiring.is_reversed,
@@ -224,12 +246,13 @@ pub fn run(arguments: &Arguments<Device>, is_plain: bool, gpu: &Gpu) -> Result<(
         barriers: scratch.pointer(),
         sums: scratch.pointer().plus(barriers),
         places: job.places as u64,
+        shared_places: job.shared_places(share.place).unwrap_or(0) as u32,
         ring_count: rings.len() as u32,
         width: width as u32,
         team_size: team_size as u32,
         pooled: pooled as u32,
     };
-    let cleared = (!share.is_local).then_some(scratch);
+    let cleared = (share.place != LOCAL).then_some(scratch);
     arguments.gradients.iter().chain(cleared).try_for_each(|array| gpu.clear(array))?;
     let start = if team_size > 1 { Start::Together } else { Start::InOrder };
     gpu.launch_with(start, share.kernel(real, wiring.is_reversed, generated), grid, &parameters)
@@ -241,10 +264,10 @@ pub fn kernels() -> Vec<Kernel> {
     for (real, kinds) in DType::REALS.into_iter().flat_map(|real| directions.map(|x| (real, x))) {
         let is_reversed = kinds[0] == Kind::Put;
         let generated = sample(real.cuda_name(), kinds, is_reversed);
-        for (samples, is_local) in
-            [(1, true), (2, false), (8, true), (MOST_SAMPLES * 4 / real.size(), false)]
+        for (samples, place) in
+            [(1, LOCAL), (2, GLOBAL), (8, STAGED), (MOST_SAMPLES * 4 / real.size(), GLOBAL)]
         {
-            let share = Share { neurons: 40, samples, threads: 256, is_local };
+            let share = Share { neurons: 40, samples, threads: 256, place };
             kernels.push(share.kernel(real, is_reversed, generated));
         }
     }
