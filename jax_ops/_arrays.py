@@ -113,7 +113,9 @@ def real_dtype(dtype: np.dtype) -> np.dtype:
 
 def is_concrete(array: AnyArray) -> bool:
     """Whether its values can be read: they are not traced, nor partly in another process."""
-    return isinstance(array, np.ndarray) or (not is_traced(array) and array.is_fully_addressable)
+    return isinstance(array, np.ndarray) or (
+        not is_traced(array) and (array.is_fully_addressable or array.is_fully_replicated)
+    )
 
 
 def concrete(array: AnyArray) -> np.ndarray | None:

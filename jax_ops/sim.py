@@ -31,7 +31,7 @@ from jax_ops._sim.model.rules import Decaying, Rule
 from jax_ops._sim.model.sources import PoissonSource, SpikeSource
 from jax_ops._sim.model.state import State
 from jax_ops._sim.model.synapses import Conductance, Current, Delta, Modulator, Synapse
-from jax_ops._sim.network import Network
+from jax_ops._sim.network import Network, ShardedNetwork
 from jax_ops._sim.plots import plot_raster, plot_rate, spike_times
 from jax_ops._sim.reservoir import Reservoir
 
@@ -69,6 +69,7 @@ __all__ = [
     "Reservoir",
     "RewardSTDP",
     "Rule",
+    "ShardedNetwork",
     "Silence",
     "SpikeSource",
     "Spikes",

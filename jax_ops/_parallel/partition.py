@@ -50,10 +50,7 @@ class Partition:
     bounds: tuple[int, ...]
 
     def __init__(self, mesh: Mesh, axis: str, neurons: int, loads: ArrayLike | None = None) -> None:
-        if not isinstance(mesh, Mesh):
-            raise TypeError(f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
-        if axis not in mesh.axis_names:
-            raise ValueError(f"axis must be one of the mesh's {mesh.axis_names}, got {axis!r}")
+        shards.check_mesh(mesh, axis)
         neurons, devices = as_size("neurons", neurons, 1, MAX_AXIS + 1 - WORD), mesh.shape[axis]
         if loads is None:
             starts = -(-neurons // WORD) * np.arange(devices + 1) // devices

@@ -32,6 +32,13 @@ class HostMatrix(NamedTuple):
         return HostMatrix(data, self.indices[kept] - start, indptr, (self.shape[0], stop - start))
 
 
+def check_mesh(mesh: Any, axis: Any) -> None:
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
+    if axis not in mesh.axis_names:
+        raise ValueError(f"axis must be one of the mesh's {mesh.axis_names}, got {axis!r}")
+
+
 def in_host_memory() -> AbstractContextManager[Any]:
     """Has JAX make new arrays there, and not on an accelerator."""
     try:

@@ -18,13 +18,15 @@ from jax_ops._surrogate import with_slope
 MAX_POISSON_MEAN = 64
 
 
-def random_words(key: jax.Array, stream: int, step: jax.Array, size: int) -> jax.Array:
-    """A uint32 for each element. The key and the step are two uint32 each, the low one first.
+def random_words(
+    key: jax.Array, stream: int, step: jax.Array, size: int, first: Any = 0
+) -> jax.Array:
+    """A uint32 for each element from an even `first`. The key and the step are two uint32 each.
 
     Threefry gives elements `2 i` and `2 i + 1` a word each, for the counter `(i, step[0])`. The
     rest of the step, and the stream, are added to the words of its key.
     """
-    pairs = jnp.arange(-(-size // 2), dtype=np.uint32)
+    pairs = jnp.arange(-(-size // 2), dtype=np.uint32) + jnp.uint32(first // 2)
     counters = jnp.stack([pairs, jnp.broadcast_to(step[0], pairs.shape)])
     # Added as a pair, since JAX cannot lower a Threefry that has only one word of its key mapped.
     own = key + jnp.stack([step[1], np.uint32(stream)])

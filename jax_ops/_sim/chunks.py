@@ -20,7 +20,7 @@ from jax_ops._sim.model.probes import (
     stride_of,
 )
 from jax_ops._sim.model.state import State
-from jax_ops._sim.runner import Runner
+from jax_ops._sim.runner import Advancing
 
 CHUNK_SECONDS = 0.5
 CHUNK_BYTES = 2**25
@@ -88,7 +88,7 @@ class _Store:
 
 
 def simulate(
-    runner: Runner,
+    runner: Advancing,
     state: State,
     steps: int,
     probes: tuple[Probe, ...],

@@ -54,6 +54,8 @@ class Cells(Node):
     is_graded: bool = static()
     # Spikes of size 1 for its one ring.
     schedule: Schedule | None = None
+    # If it is one of several equal ranges of a population, which.
+    place: Any = None
 
     @property
     def draw_streams(self) -> range:
@@ -74,6 +76,8 @@ class Link(Node):
     of_delays: CSR | CSC | None
     # Where neurons are chosen by index, the entries as the engine takes them.
     view: View | None
+    # If it has only some targets of a procedural matrix, those, or one past the last for none.
+    columns: Any = None
 
     @property
     def weights(self) -> jax.Array:
@@ -109,6 +113,8 @@ class RuleLink(Node):
     longest_delay: int = static()
     # The first of those of its random numbers, which lie above all populations'.
     stream: int = static()
+    # Of its entries, for those random numbers, if it has only some of a projection's.
+    numbers: Any = None
 
     @property
     def delay_groups(self) -> int:

@@ -1,45 +1,31 @@
-"""A network, and the ways to advance it."""
+"""A network, on one device or on several."""
 
-from collections.abc import Callable, Collection, Mapping
-from functools import reduce
-from operator import and_
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
-from jax_ops._arrays import as_flag, as_key, as_size, is_concrete, is_integer, is_traced
-from jax_ops._require import require, within
-from jax_ops._sim import chunks
+from jax_ops._arrays import as_flag, as_key, is_traced
+from jax_ops._parallel.shards import check_mesh, in_host_memory
 from jax_ops._sim.initial import as_variable, initial_state, with_edge_values, with_history
 from jax_ops._sim.layers import random_populations, random_rules
-from jax_ops._sim.model import wide
-from jax_ops._sim.model.circuit import Circuit, as_parts, scheme_in
-from jax_ops._sim.model.node import Node, as_parameter, check_kind, check_sizes
-from jax_ops._sim.model.probes import (
-    MAX_STEPS,
-    Counts,
-    Probe,
-    Trace,
-    Weights,
-    bytes_of,
-    presented,
-    recorded,
-    stride_of,
-)
-from jax_ops._sim.model.projection import Projection
-from jax_ops._sim.model.record import with_labels
-from jax_ops._sim.model.rules import Rule
-from jax_ops._sim.model.scheme import edge_name
-from jax_ops._sim.model.sources import Source
+from jax_ops._sim.model.circuit import Circuit
+from jax_ops._sim.model.inputs import Input
+from jax_ops._sim.model.node import Node, check_kind
+from jax_ops._sim.model.population import Population
 from jax_ops._sim.model.state import State
+from jax_ops._sim.runnable import Runnable, check_variable
 from jax_ops._sim.runner import Runner, runner_of
+from jax_ops._sim.shards.cutting import Connect, cut
+from jax_ops._sim.shards.ranges import Ranges
+from jax_ops._sim.shards.runner import ShardRunner, Shards, first_edges, shard_runner, shards_of
 
-MAX_RECORDED_BYTES = 2**34
 
-
-class Network(Circuit):
+class Network(Circuit, Runnable):
     """Populations, with the projections between them and their inputs. A pytree.
 
     In each step, what arrives is added to the synapses, neurons advance and fire, and their spikes
@@ -88,7 +74,7 @@ class Network(Circuit):
                 continue
             size, variables = self._named(name).size, state.variables[name]
             for variable, value in given.items():
-                _check_variable(name, variable, variables)
+                check_variable(name, variable, variables)
                 variables[variable] = as_variable(variable, value, variables[variable].dtype, size)
         return with_history(self, resolution, state) if values else state
 
@@ -98,143 +84,93 @@ class Network(Circuit):
         own = (p._changed(frozen=is_frozen) if p.plasticity else p for p in self.projections)
         return self._changed(projections=tuple(own))
 
-    def _plastic(self, name: str) -> tuple[Projection, Rule]:
-        found = {p.name: (p, p.plasticity) for p in self.projections if p.plasticity}
-        if name not in found:
+    def shard(self, mesh: Mesh, axis: str, connect: Connect | None = None) -> "ShardedNetwork":
+        """The same network, with a range of each population, and the synapses onto it, on each
+        device along a mesh axis. Every process must call it.
+
+        Args:
+            connect: Builds more projections in parts, so that no process holds them whole. It takes
+                one device's range of a population, and returns a list of projections onto it. Their
+                entries are numbered device after device.
+        """
+        check_mesh(mesh, axis)
+        check_kind("connect", connect, Callable | None, "a function from neurons to projections")
+        if any(map(is_traced, jax.tree.leaves(self))):
+            raise TypeError("shard needs a concrete network; call it outside jit, grad and vmap")
+        cuts = cut(self, ranges := Ranges(mesh, axis), connect)
+        with in_host_memory():
+            outline = self.replace(projections=cuts.outlines)
+        return ShardedNetwork(outline, shards_of(outline, cuts, ranges))
+
+    @property
+    def _circuit(self) -> Circuit:
+        return self
+
+    def _runner(self, state: State) -> Runner:
+        return runner_of(self, state)
+
+
+class ShardedNetwork(Node, Runnable):
+    """What `Network.shard` returns. A pytree, with the methods of a `Network`.
+
+    It takes the states of that network, which takes its states too.
+    """
+
+    _outline: Network = field(repr=False)
+    _shards: Shards = field(repr=False)
+
+    @property
+    def populations(self) -> Sequence[Population]:
+        return self._outline.populations
+
+    @property
+    def inputs(self) -> Sequence[Input]:
+        return self._outline.inputs
+
+    @property
+    def dt(self) -> float:
+        return self._outline.dt
+
+    def steps(self, duration: float) -> int:
+        """As for a `Network`."""
+        return self._outline.steps(duration)
+
+    def init(
+        self, key: jax.Array | None = None, values: Mapping[str, Mapping[str, Any]] | None = None
+    ) -> State:
+        """As for a `Network`, but a variable of edges takes one number for all."""
+        check_kind("values", values, Mapping | None, "a dict like {'cells': {'v': -60.0}}")
+        names = dict(self._shards.entries).keys() - {each.name for each in self.populations}
+        on_edges = {name: given for name, given in (values or {}).items() if name in names}
+        if any(map(np.ndim, jax.tree.leaves(on_edges))):
             raise ValueError(
-                f"the network has no plastic projection {name!r}, only {sorted(found)}"
+                "a sharded network's init takes one number for a variable of edges; take the state "
+                "from the init of the network that it was made of"
             )
-        return found[name]
+        state, runner = self._outline.init(key, values), shard_runner(self._outline, self._shards)
+        edges = (
+            first_edges(self._outline, self._shards, on_edges, runner.resolution)
+            if state.weights
+            else {}
+        )
+        return runner.with_edges(state._changed(origins=self._shards.origins), edges)
 
-    def step(
-        self, state: State, currents: Mapping[str, Any] | None = None
-    ) -> tuple[State, dict[str, jax.Array]]:
-        """One step, made of public primitives, so it takes any model.
+    def frozen(self, is_frozen: bool = True) -> "ShardedNetwork":
+        """As for a `Network`."""
+        return self._changed(_outline=self._outline.frozen(is_frozen))
 
-        Returns the state, and each population's spikes as their sizes, with surrogate gradients.
+    def replace(self, **changes: Any) -> "ShardedNetwork":
+        """A copy with other `inputs`, which shares its synapses."""
+        if others := sorted(changes.keys() - {"inputs"}):
+            raise TypeError(f"replace {others[0]} in the network, and shard that")
+        return self._changed(_outline=self._outline.replace(**changes))
 
-        Args:
-            currents: By population, more input for this step.
-        """
-        runner, state = self._admitted(state)
-        check_kind("currents", currents, Mapping | None, "a dict like {'cells': 1.0}")
-        extra = {name: as_parameter(name, value) for name, value in (currents or {}).items()}
-        for name, value in extra.items():
-            check_sizes(f"currents[{name!r}]", value, self._named(name).size)
-            if isinstance(self._named(name), Source):
-                raise ValueError(f"{name} fires as it is told, and takes no current; use a Relay")
-        return runner.step(state, extra)
+    def __reduce__(self) -> Any:
+        raise TypeError("a sharded network is tied to its devices; pickle the network, or a state")
 
-    def run(
-        self, state: State, steps: Any, record: Any = None, *, labelled: bool = False
-    ) -> tuple[State, Any]:
-        """Many steps in one kernel. It is pure, and works under `jit`, `vmap` and `grad`.
+    @property
+    def _circuit(self) -> Circuit:
+        return self._outline
 
-        Args:
-            steps: It may be traced if only counts are recorded, and no derivative is taken.
-            record: A `Spikes`, `Counts`, `Trace` or `Weights`, or any pytree of them. The second
-                result is that pytree, with what each has recorded in its place.
-            labelled: Whether each is a `Record`, which knows its times and its neurons.
-        """
-        runner, state = self._admitted(state)
-        probes, tree = self._as_probes(state, record)
-        capacity = 0
-        if not is_traced(steps):
-            capacity = steps = as_size("steps", steps, 0, MAX_STEPS)
-        elif steps.ndim or not is_integer(steps):
-            raise TypeError(f"steps must be one integer, got {jax.typeof(steps)}")
-        elif not all(isinstance(probe, Counts) for probe in probes):
-            raise TypeError("steps must be concrete, since it decides the size of the recording")
-        else:
-            steps = within("steps", steps, 0, MAX_STEPS, f"must be from 0 to {MAX_STEPS}")
-        if (size := bytes_of(probes, capacity, state)) > MAX_RECORDED_BYTES:
-            raise ValueError(
-                f"a run may record {MAX_RECORDED_BYTES} bytes, not {size}; "
-                "use simulate with on_chunk"
-            )
-        if all(isinstance(probe, Counts) for probe in probes):
-            capacity = 0  # So that any number of steps shares one compilation.
-        elapsed, first = _elapsed(state, probes, capacity)
-        state, arrays = runner.run(first, steps, probes, capacity)
-        arrays = [recorded(p, x, capacity, elapsed) for p, x in zip(probes, arrays, strict=True)]
-        return state, self._presenter(probes, tree, labelled)(first, arrays)
-
-    def simulate(
-        self,
-        state: State,
-        steps: int,
-        record: Any = None,
-        *,
-        on_chunk: Callable[[State, Any], object] | None = None,
-        progress: bool = True,
-        labelled: bool = False,
-    ) -> tuple[State, Any]:
-        """`run` in chunks of a fraction of a second, with a progress bar. Records are NumPy arrays.
-
-        Ctrl-C ends it after the current chunk, with an `Interrupted` that holds the results so far.
-
-        Args:
-            on_chunk: Takes the state and the records of each chunk. Rasters and traces are then
-                not kept, so memory stays bounded: None stands in their place in the result.
-        """
-        runner, state = self._admitted(state)
-        probes, tree = self._as_probes(state, record)
-        if any(map(is_traced, jax.tree.leaves((self, state, steps)))):
-            raise TypeError("simulate runs on the host; under jit or vmap, use run")
-        check_kind("on_chunk", on_chunk, Callable | None, "a function of a state and records")
-        steps, progress = as_size("steps", steps, 0, MAX_STEPS), as_flag("progress", progress)
-        present = self._presenter(probes, tree, labelled)
-        return chunks.simulate(runner, state, steps, probes, present, on_chunk, progress)
-
-    def _presenter(self, probes: tuple[Probe, ...], tree: Any, labelled: bool) -> chunks.Presenter:
-        labelled = as_flag("labelled", labelled)
-
-        def present(first: State, arrays: list[Any]) -> Any:
-            results = [
-                x if x is None else presented(p, x) for p, x in zip(probes, arrays, strict=True)
-            ]
-            if labelled:
-                results = [
-                    with_labels(*x, first._clock, self.dt)
-                    for x in zip(probes, results, strict=True)
-                ]
-            return tree.unflatten(results)
-
-        return present
-
-    def _admitted(self, state: State) -> tuple[Runner, State]:
-        check_kind("state", state, State, "a State, from the network's init")
-        runner = runner_of(self, state)
-        return runner, runner.admitted(state)
-
-    def _as_probes(self, state: State, record: Any) -> tuple[tuple[Probe, ...], Any]:
-        leaves, tree = jax.tree.flatten(record, is_leaf=lambda x: isinstance(x, Node))
-        probes = as_parts("record", leaves, Probe, "a Spikes, Counts, Trace or Weights")
-        for probe in probes:
-            if isinstance(probe, Weights):
-                keys = scheme_in(self, *self._plastic(probe.projection)).on_edges
-                _check_variable(probe.projection, probe.variable, list(map(edge_name, keys)))
-                continue
-            name = self.population_of(probe.group).name
-            if isinstance(probe, Trace):
-                _check_variable(name, probe.variable, state.variables[name])
-        return probes, tree
-
-
-def _elapsed(state: State, probes: tuple[Probe, ...], steps: int) -> tuple[int, State]:
-    """A clock that gives each trace as many rows as the state's does."""
-    if not (strides := sorted({stride_of(p) for p in probes if steps % stride_of(p)})):
-        return 0, state
-    if is_concrete(state.step) and is_concrete(state.laps):
-        return state.steps_run, state
-    holds = [wide.divided(state._clock, every)[1] < every - steps % every for every in strides]
-    message = (
-        "under jit, a Trace has steps // every rows, but this run starts between two samples and "
-        "passes one more. Make steps a multiple of every"
-    )
-    return 0, state._changed(step=require(reduce(and_, holds), message, state.step))
-
-
-def _check_variable(owner: str, name: str, variables: Collection[str]) -> None:
-    if name not in variables:
-        raise ValueError(f"{owner} has no variable {name!r}, only {sorted(variables)}")
+    def _runner(self, state: State) -> ShardRunner:
+        return shard_runner(self._outline, self._shards, state)

@@ -21,10 +21,30 @@ def starting_weights(projection: Projection, dtype: np.dtype) -> jax.Array:
 
 
 def origin_of(weights: jax.Array) -> jax.Array:
-    """A hash that is never 0, and that no order of summing can change."""
-    bits = lax.bitcast_convert_type(lax.stop_gradient(weights), np.uint32).ravel()
-    mixed = (bits + lax.iota(np.uint32, len(bits)) * np.uint32(0x9E3779B9)) * np.uint32(0x85EBCA6B)
-    return ((mixed ^ mixed >> 15) * np.uint32(0xC2B2AE35)).sum(dtype=np.uint32) | 1
+    """A hash that is never 0."""
+    return hash_of(weights, lax.iota(np.uint32, len(weights)), jnp.ones(len(weights), bool)) | 1
+
+
+def hash_of(weights: jax.Array, positions: jax.Array, counts: jax.Array) -> jax.Array:
+    """A sum over the entries that count, which no order of summing can change."""
+    words = weights.dtype.itemsize // 4
+    bits = lax.bitcast_convert_type(lax.stop_gradient(weights), np.uint32).reshape(
+        len(weights), words
+    )
+    places = positions.astype(np.uint32)[:, None] * words + np.arange(words, dtype=np.uint32)[None]
+    mixed = (bits + places * np.uint32(0x9E3779B9)) * np.uint32(0x85EBCA6B)
+    return ((mixed ^ mixed >> 15) * np.uint32(0xC2B2AE35)).sum(
+        dtype=np.uint32, where=counts[:, None]
+    )
+
+
+def if_own(name: str, is_own: Any, step: jax.Array) -> jax.Array:
+    message = (
+        f"the weights of {name} are plastic, and this state started from others than its W "
+        "has. Take a state from this network's init, or go on with "
+        f"W.with_data(state.weights[{name!r}])"
+    )
+    return require(is_own, message, step)
 
 
 @partial(jax.jit, inline=True)
@@ -42,12 +62,7 @@ def with_own_weights(network: Circuit, state: State, known: dict[str, int]) -> S
             continue
         start = starting_weights(projection, network.dtype)
         origins[name], is_own = _compared(start, weights[name], origins[name])
-        message = (
-            f"the weights of {name} are plastic, and this state started from others than its W "
-            "has. Take a state from this network's init, or go on with "
-            f"W.with_data(state.weights[{name!r}])"
-        )
-        step = require(is_own, message, step)
+        step = if_own(name, is_own, step)
         if is_traced(start):
             weights[name] = _descended(name, weights[name], start)
         elif not is_traced(origins[name]):

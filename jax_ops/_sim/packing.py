@@ -170,9 +170,8 @@ class Packer:
             "probes": list(map(self._probe, recorders(plan, state, self._probes, self._capacity))),
         }
         programs = [program for _, program in cells] + [x for _, some in rules for x in some]
-        count, least = (
-            jnp.pad(jnp.asarray(x, np.uint32)[None], (0, 1)) for x in (steps, _least_delay(plan))
-        )
+        numbers = steps, _least_delay(plan), 0 if (x := plan.populations[0].place) is None else x
+        count, least, place = (jnp.pad(jnp.asarray(x, np.uint32)[None], (0, 1)) for x in numbers)
         starts = [timed._wide_start() for timed in timed_inputs(plan)]
         carried, edges = jax.tree.leaves(list(self._carried.values())), list[jax.Array]()
         for link in plan.rules:
@@ -180,7 +179,7 @@ class Packer:
             edges += [to_words(values[key], real)[0] for key in kept_by_engine(link.scheme)]
         return Packed(
             Described(json.dumps(described, separators=(",", ":"))),
-            jnp.concatenate([count, state._clock, state.seed, least, *starts]),
+            jnp.concatenate([count, state._clock, state.seed, least, place, *starts]),
             jnp.array([x for program in programs for x in program.scalars], real),
             _joined([x for _, program in cells for x in program.rows], real),
             jnp.concatenate([jnp.zeros(0, np.int32), *map(_columns, self._chosen)]),

@@ -6,7 +6,7 @@ Working these things out takes longer than a short run.
 from functools import partial, reduce
 from itertools import count
 from operator import and_
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import jax
@@ -31,6 +31,17 @@ from jax_ops._sparse.matrix import structure_message
 from jax_ops._sparse.structure import UNSOUND, is_sound
 
 
+class Advancing(Protocol):
+    def admitted(self, state: State) -> State:
+        """Raises unless it can go on in this network."""
+
+    def step(self, state: State, currents: dict[str, Any]) -> tuple[State, stepping.Fired]: ...
+
+    def run(
+        self, state: State, steps: Any, probes: engine.Probes, capacity: int
+    ) -> tuple[State, Any]: ...
+
+
 class Runner:
     def __init__(self, network: Circuit, resolution: Resolution) -> None:
         # A copy, which does not keep the key of `_RUNNERS` alive.
@@ -44,8 +55,7 @@ class Runner:
         self._joined: tuple[list[Any], Any] | None = None
 
     def admitted(self, state: State) -> State:
-        """Raises unless it can go on in this network."""
-        network, layout = self._network, self._layout
+        network, layout, state = self._network, self._layout, state._whole()
         if state.dt is None:
             state, layout = migrated(network, self.resolution, state, layout)
         leaves, tree = jax.tree.flatten(state)

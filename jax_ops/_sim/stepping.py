@@ -1,6 +1,6 @@
 """A plan's step in public primitives, and a whole run as a loop of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -33,7 +33,7 @@ from jax_ops._sim.model.probes import (
 )
 from jax_ops._sim.model.scheme import ENDS, SPIKE
 from jax_ops._sim.model.sources import INLET
-from jax_ops._sim.model.state import State
+from jax_ops._sim.model.state import Arrays, State
 from jax_ops._sim.visits import Scene, visit
 from jax_ops._sim.wiring import Schedule, kernel_delays
 from jax_ops._sparse.matrix import CSR
@@ -42,6 +42,10 @@ from jax_ops._synapse.delay import deliver
 from jax_ops._synapse.ring import take_arrivals
 
 Fired = dict[str, jax.Array]
+# By population and channel, what sources show to edges.
+Shown = dict[tuple[str, str], jax.Array]
+# From what a device's own neurons show to what all do.
+Share = Callable[[Shown], Shown]
 
 
 def _of(group: Group, values: jax.Array) -> jax.Array:
@@ -61,7 +65,8 @@ def _sample(timed: Timed, clock: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def _words(cells: Cells, stream: int, state: State) -> jax.Array:
-    return random_words(state.seed, cells.stream + stream, state._clock, cells.size)
+    first = 0 if cells.place is None else cells.place * cells.size
+    return random_words(state.seed, cells.stream + stream, state._clock, cells.size, first)
 
 
 def _signal(cells: Cells, signal: Events | list[Timed] | None, state: State) -> Any:
@@ -113,6 +118,8 @@ def _delivered(link: Link, ring: jax.Array, step: jax.Array, spikes: jax.Array) 
         return deliver(ring, step, spikes, link.W, link.delays, link.of_delays, link.timing)
     delay = kernel_delays(link.delays, link.timing).astype(np.int32)
     arrivals = spikes @ link.with_weights(nan_unless(delay > 0, link.weights)).W
+    if link.columns is not None:
+        arrivals = jnp.pad(arrivals, (0, 1))[link.columns]
     return ring.at[(step + jnp.maximum(delay, 1)) % len(ring)].add(arrivals)
 
 
@@ -139,14 +146,45 @@ def _scene(link: RuleLink, state: State, step: Any, pre: Any, post: Any) -> Scen
     )
 
 
-def refreshed(plan: Plan, link: RuleLink, state: State) -> Scene:
+def refreshed(plan: Plan, link: RuleLink, state: State, share: Share = dict) -> Scene:
     """What `on_step` sees. It takes the variables from the state, where they may have been set."""
     shown: list[dict[str, Any]] = []
     for cells, k in (plan.end(link, side) for side in ENDS):
         channels = cells.dynamics.ends[k].at_rest(state.variables[cells.name], cells.size)
         is_kept = link.name in state.history and not shown
         shown.append({k: x for k, x in channels.items() if k.startswith("late") or not is_kept})
-    return _scene(link, state, state.step - 1, *shown)
+    told = share({(link.source.population, k): x for k, x in shown[0].items()})
+    pre = {k: x.astype(plan.dtype) for (_, k), x in told.items()}
+    return _scene(link, state, state.step - 1, pre, shown[1])
+
+
+def with_refreshed_history(plan: Plan, state: State, share: Share) -> State:
+    links = [link for link in plan.rules if link.name in state.history]
+    return state._changed(history={x.name: refreshed(plan, x, state, share).pre for x in links})
+
+
+def arrivals_of(plan: Plan, state: State) -> tuple[Arrays, Arrays]:
+    """By population and synapse, what arrives in the state's step, and the rings without it."""
+    arrivals, pending = ({name: dict(x) for name, x in state.pending.items()} for _ in range(2))
+    for cells in plan.populations:
+        own = arrivals[name := cells.name]
+        for synapse, ring in state.pending[name].items():
+            own[synapse], pending[name][synapse] = take_arrivals(ring, state.step)
+        if cells.schedule:
+            own[INLET] = _scheduled(cells.schedule, state, own[INLET])
+    return arrivals, pending
+
+
+def with_delivered(plan: Plan, state: State, fired: Fired) -> State:
+    """With the spikes of the state's step on their way, but for those that go through rules."""
+    for link in plan.links:
+        spikes, target = _of(link.source, fired[link.source.population]), link.target
+        ring = _of(target, state.pending[target.population][link.synapse])
+        ring = _delivered(
+            link.with_weights(link.weights.astype(plan.dtype)), ring, state.step, spikes
+        )
+        state = _with_ring(state, target, link.synapse, ring)
+    return state
 
 
 def step(
@@ -155,31 +193,27 @@ def step(
     currents: dict[str, Any],
     forced: Fired | None = None,
     given: dict[str, list[Any]] | None = None,
+    *,
+    share: Share = dict,
+    is_refreshed: bool = False,
 ) -> tuple[State, Fired]:
     """Any `forced` spikes set off in place of its own, whose derivatives they have.
 
-    Its signals may be `given`.
+    Its signals may be `given`. After a step of its own, a state's history `is_refreshed`.
     """
     given = given or signals_of(plan, state)
+    state = state if is_refreshed else with_refreshed_history(plan, state, share)
     for link in plan.rules:
-        scene = refreshed(plan, link, state)
-        if link.name in state.history:
-            state = state._changed(history=state.history | {link.name: scene.pre})
         if "on_step" in dict(link.scheme.visits):
-            state = _visited(["on_step"], link, scene, state)
+            state = _visited(["on_step"], link, refreshed(plan, link, state, share), state)
         elif link.scheme.is_lazy:
             edges = decayed(link.rule, link.scheme, loaded(state, link.name, link.scheme))
             state = stored(state, link.name, link.scheme, edges)
 
     variables, residues, fired, shown = {}, {}, {}, {}
-    pending = {name: dict(rings) for name, rings in state.pending.items()}
+    arrivals, pending = arrivals_of(plan, state)
     for cells in plan.populations:
-        name, dynamics, arrivals = cells.name, cells.dynamics, {}
-        for synapse, ring in state.pending[name].items():
-            arrivals[synapse], pending[name][synapse] = take_arrivals(ring, state.step)
-        if cells.schedule:
-            arrivals[INLET] = _scheduled(cells.schedule, state, arrivals[INLET])
-        signals = given[name]
+        name, dynamics, signals = cells.name, cells.dynamics, given[cells.name]
         if name in currents:
             extra = Feed(finite_or_nan(jnp.asarray(currents[name], plan.dtype)), None)
             dynamics, signals = dynamics.replace(feeds=[*dynamics.feeds, extra]), [*signals, None]
@@ -191,7 +225,7 @@ def step(
             dynamics,
             before,
             kept,
-            arrivals,
+            arrivals[name],
             signals,
             [_words(cells, k, state) for k in cells.draw_streams],
         )
@@ -200,17 +234,20 @@ def step(
             fired[name] = with_slope(forced[name], fired[name], 1.0)
     state = state._changed(variables=variables, residues=residues, pending=pending)
 
-    for fixed in plan.links:
-        source, target = fixed.source, fixed.target
-        spikes = _of(source, fired[source.population])
-        ring = _of(target, state.pending[target.population][fixed.synapse])
-        ring = _delivered(
-            fixed.with_weights(fixed.weights.astype(plan.dtype)), ring, state.step, spikes
-        )
-        state = _with_ring(state, target, fixed.synapse, ring)
+    sources = [link.source.population for link in plan.links] + [
+        x.source.population for x in plan.rules
+    ]
+    own = {(name, SPIKE): fired[name] for name in sources}
     for link in plan.rules:
-        ends = (plan.end(link, side) for side in ENDS)
-        pre, post = (shown[cells.name][k] | {SPIKE: fired[cells.name]} for cells, k in ends)
+        cells, k = plan.end(link, "pre")
+        own |= {(cells.name, f"{k}/{c}"): x for c, x in shown[cells.name][k].items() if c != SPIKE}
+    told = share(own)
+    state = with_delivered(plan, state, {name: told[name, SPIKE] for name in sources})
+    for link in plan.rules:
+        (source, j), (target, k) = (plan.end(link, side) for side in ENDS)
+        pre = {c: told[source.name, f"{j}/{c}"] for c in shown[source.name][j] if c != SPIKE}
+        pre[SPIKE] = told[source.name, SPIKE].astype(plan.dtype)
+        post = shown[target.name][k] | {SPIKE: fired[target.name]}
         scene = _scene(link, state, state.step, pre, post)
         if link.name in state.history:
             state = state._changed(history=state.history | {link.name: scene.pre})
@@ -234,31 +271,49 @@ def row_of(probe: Probe, phase: jax.Array, t: jax.Array) -> jax.Array:
     return jnp.where(passed % every == 0, passed // every - 1, MAX_STEPS)
 
 
+class Recording:
+    """Fills the arrays of probes step by step, in a run that starts from `state`."""
+
+    def __init__(
+        self, probes: tuple[Probe, ...], capacity: int, state: State, dtype: np.dtype
+    ) -> None:
+        self._probes, self._dtype = probes, dtype
+        self._phases = {probe: wide.divided(state._clock, stride_of(probe))[1] for probe in probes}
+        self._layouts = [layout_of(probe, capacity, state) for probe in probes]
+
+    def empty(self) -> list[jax.Array]:
+        return [
+            jnp.zeros(
+                x.shape, self._dtype if isinstance(p, Counts) and p.dtype is not None else x.dtype
+            )
+            for p, x in zip(self._probes, self._layouts, strict=True)
+        ]
+
+    def noted(self, arrays: list[jax.Array], t: Any, values: list[jax.Array]) -> list[jax.Array]:
+        def one(probe: Probe, array: jax.Array, row: jax.Array) -> jax.Array:
+            if isinstance(probe, Counts):
+                return counted(array, row) if probe.dtype is None else array + row
+            if not len(array):
+                return array
+            row = pack_bits(row != 0) if isinstance(probe, Spikes) and probe.dtype is None else row
+            place = row_of(probe, self._phases[probe], t)
+            return array.at[place].set(row.astype(array.dtype), mode="drop")
+
+        return list(map(one, self._probes, arrays, values))
+
+    def finished(self, arrays: list[jax.Array]) -> list[jax.Array]:
+        return [x.astype(like.dtype) for x, like in zip(arrays, self._layouts, strict=True)]
+
+
 def run_in_steps(
     plan: Plan, state: State, steps: jax.Array, probes: tuple[Probe, ...], capacity: int
 ) -> tuple[State, list[jax.Array]]:
     """What the engine computes, for platforms that it has no kernel for."""
-    phases = {probe: wide.divided(state._clock, stride_of(probe))[1] for probe in probes}
-
-    def noted(probe: Probe, array: jax.Array, t: Any, state: State, fired: Fired) -> jax.Array:
-        values = values_of(probe, state, fired)
-        if isinstance(probe, Counts):
-            return counted(array, values) if probe.dtype is None else array + values
-        if not len(array):
-            return array
-        row = (
-            pack_bits(values != 0) if isinstance(probe, Spikes) and probe.dtype is None else values
-        )
-        return array.at[row_of(probe, phases[probe], t)].set(row.astype(array.dtype), mode="drop")
+    recording = Recording(probes, capacity, state, plan.dtype)
 
     def advance(t: Any, carry: tuple[State, list[jax.Array]]) -> tuple[State, list[jax.Array]]:
         state, fired = step(plan, carry[0], {})
-        return state, [noted(*pair, t, state, fired) for pair in zip(probes, carry[1], strict=True)]
+        return state, recording.noted(carry[1], t, [values_of(x, state, fired) for x in probes])
 
-    layouts = [layout_of(probe, capacity, state) for probe in probes]
-    empty = [
-        jnp.zeros(x.shape, plan.dtype if isinstance(p, Counts) and p.dtype is not None else x.dtype)
-        for p, x in zip(probes, layouts, strict=True)
-    ]
-    state, arrays = lax.fori_loop(np.int32(0), steps, advance, (state, empty))
-    return state, [x.astype(like.dtype) for x, like in zip(arrays, layouts, strict=True)]
+    state, arrays = lax.fori_loop(np.int32(0), steps, advance, (state, recording.empty()))
+    return state, recording.finished(arrays)

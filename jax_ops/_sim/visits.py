@@ -56,6 +56,7 @@ def _read(link: RuleLink, hook: str, scene: Scene, edges: Values, entries: Any) 
     def one(key: Key) -> jax.Array:
         if key[0] == RANDOM:
             numbers = jnp.arange(link.W.nnz, dtype=np.int32) if entries is None else entries
+            numbers = numbers if link.numbers is None else _at(link.numbers, numbers)
             now = jnp.int32(hook != "on_step")
             return drawn(scene.seed, scene.clock, now, link.stream, hook, key, numbers)
         if key in edges:

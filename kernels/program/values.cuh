@@ -41,7 +41,7 @@ __device__ inline T quotient(T a, T b) {
   return b ? a / b : T(-1);
 }
 
-// See `random_words` in jax_ops/_program/random.py. `first` is a multiple of `Width`.
+// See `random_words` in jax_ops/_program/random.py. `first` is even unless `Width` is 1.
 template <int Width>
 __device__ inline Vector<u32, Width> random_words(u64 key, u32 stream, u64 step, u32 first) {
   const uint2 own = {u32(key) + u32(step >> 32), u32(key >> 32) + stream};

@@ -82,7 +82,7 @@ struct Neurons {
 
   __device__ Vector<u32, Width> random(u32 stream) const {
     return random_words<Width>(trial.integer(kSeedAt), population.stream + stream, trial.clock(),
-                               first);
+                               u32(trial.integer(kPlaceAt)) * population.size + first);
   }
 
   // For Poisson events of these means, of which there are none whatever the words if all are 0.

@@ -186,7 +186,9 @@ constants! {
         CLOCK_AT: u32 = 1;
         SEED_AT: u32 = 2;
         LEAST_DELAY_AT: u32 = 3;
-        STARTS_AT: u32 = 4;
+        /// Among devices that each have a range of every population.
+        PLACE_AT: u32 = 4;
+        STARTS_AT: u32 = 5;
     }
     moments {
         THREADS: u32 = 256;

@@ -203,11 +203,11 @@ def test_coba_in_two_processes_gives_the_same_spikes(python, tmp_path):
     assert_same_spikes(spikes_of_one_device(), np.load(tmp_path / "s.npy"))
 
 
-def test_training_in_two_processes_gives_the_gradients_of_one_device(python):
+def test_two_processes_give_the_gradients_and_the_spikes_of_one_device(python):
     run = lambda address, i: python(
         "-m", "tests.sharding.worker", address, i, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2"
     )
-    assert "gradients agree" in in_two_processes(run)
+    assert "gradients agree\nspikes agree" in in_two_processes(run)
 
 
 def halves():

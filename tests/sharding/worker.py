@@ -1,6 +1,8 @@
-"""One of two processes that take gradients over a sharded batch, and over a sharded matrix."""
+"""One of two processes that take gradients over a sharded batch and matrix, and run a network."""
 
+import pickle
 import sys
+from functools import partial
 
 import jax
 import numpy as np
@@ -9,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ops as jo
+from jax_ops import sim
 
 
 def main(address, process):
@@ -46,6 +49,30 @@ def main(address, process):
         sharded.with_data(jax.jit(jax.grad(loss))(sharded.data, sharded, partition.split(spikes)))
     )
     print("gradients agree")
+    simulate(mesh, abs(dense), int(process))
+
+
+def simulate(mesh, W, process):
+    cells, asked = sim.Population("cells", 128, sim.LIF(tau=3)), []
+
+    def connect(own, rule):
+        asked.append(own.start)
+        part = jo.CSR.fromdense(W[:, own.start : own.stop])
+        return [sim.Projection(cells, own, part, delay_steps=3 + part.rows % 4, plasticity=rule)]
+
+    for rule in None, sim.STDP(potentiation=0.05, depression=0.06, high=9):
+        bare = sim.Network([cells], inputs=[sim.Poisson(cells, 9000, 0.7)])
+        whole, key = bare.replace(projections=connect(cells[:], rule)), jax.random.key(0)
+        state, expected = whole.run(whole.init(key), 200, sim.Spikes(cells))
+        built = bare.shard(mesh, "x", partial(connect, rule=rule))
+        assert asked[-3:] == [0, 64 * process, 64 * process + 32] and expected.unpack().sum() > 300
+        for sharded in built, whole.shard(mesh, "x"):
+            after, got = sharded.simulate(sharded.init(key), 200, sim.Spikes(cells), progress=False)
+            np.testing.assert_array_equal(got.words, expected.words)
+        resumed = pickle.loads(pickle.dumps(after))
+        later = [whole.run(x, 50, sim.Counts(cells))[1] for x in (resumed, state)]
+        np.testing.assert_array_equal(*later)
+    print("spikes agree")
 
 
 if __name__ == "__main__":

@@ -118,6 +118,11 @@ class Timed(Node):
             start=_as_start(self.start),
         )
 
+    @classmethod
+    def _unchecked(cls, target: Any, values: Any, synapse: str, hold: Any, start: Any) -> "Timed":
+        fields = {"values": values, "synapse": synapse, "hold": hold, "start": start}
+        return object.__new__(cls)._changed(target=target, **fields)
+
     def _wide_start(self) -> jax.Array:
         start = jnp.asarray(self.start)
         return (

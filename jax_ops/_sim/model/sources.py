@@ -116,7 +116,4 @@ class PoissonSource(Source):
         self._set(rate=as_parameter("rate", rate))
 
     def _timed(self) -> Timed:
-        timed = object.__new__(Timed)
-        return timed._changed(
-            target=self[:], values=self.rate, synapse=INLET, hold=self.hold, start=self.start
-        )
+        return Timed._unchecked(self[:], self.rate, INLET, self.hold, self.start)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_ops._arrays import concrete, is_float
 from jax_ops._native import layout
+from jax_ops._parallel.shards import fetched
 from jax_ops._sim.model import wide
 from jax_ops._sim.model.node import Node, static
 
@@ -61,8 +62,9 @@ class State(Node):
             self._set(residues=jax.tree.map(jnp.zeros_like, self.variables))
 
     def _saved(self) -> dict[str, Any]:
-        has_sums = any(np.asarray(x).any() for x in jax.tree.leaves(self.remainder))
-        return vars(self) | ({} if has_sums else {"remainder": None})
+        state = jax.tree.map(_in_this_process, self)
+        has_sums = any(np.asarray(x).any() for x in jax.tree.leaves(state.remainder))
+        return vars(state) | ({} if has_sums else {"remainder": None})
 
     def _load(self, fields: dict[str, Any]) -> None:
         vars(self).update(vars(State(**fields)))
@@ -79,10 +81,19 @@ class State(Node):
     def _clock(self) -> jax.Array:
         return wide.from_words(self.step, self.laps)
 
+    def _whole(self) -> "State":
+        """With all edges in the order of `W.data`."""
+        return self
+
     def _later(self, steps: Any) -> Self:
         step = self.step + steps
         carry = step.astype(np.uint32) < self.step.astype(np.uint32)
         return self._changed(step=step, laps=self.laps + carry.astype(np.int32))
+
+
+def _in_this_process(x: Any) -> Any:
+    is_spread = isinstance(x, jax.Array) and not x.is_fully_addressable
+    return jax.device_put(fetched(x)) if is_spread else x
 
 
 def empty_sums(ring: Any, has_gpu: bool) -> jax.Array:

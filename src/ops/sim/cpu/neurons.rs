@@ -21,6 +21,8 @@ pub struct Neurons<'a, T> {
     /// Of the last block.
     pub outputs: Vec<Aligned<T>>,
     pub key: [u32; 2],
+    /// The neurons of its population that earlier devices have.
+    pub before: usize,
     pub interpreter: Interpreter<'a>,
 }
 
@@ -38,7 +40,7 @@ impl<T: Real> Neurons<'_, T> {
         let arrivals = self.rings.iter().map(|ring| &ring[slot(ring.len())][own.clone()]);
         let layers = self.layers.iter().map(|(_, values)| &values.0[..]);
         let inputs = arrivals.chain(layers).chain(self.rows.iter().map(|row| &row[own.clone()]));
-        let counter = Counter { key: self.key, step, first };
+        let counter = Counter { key: self.key, step, first: self.before + first };
         self.interpreter.run(written.map(cast_slice_mut), inputs.map(cast_slice), counter, BLOCK);
         for ring in &mut self.rings {
             let slot = slot(ring.len());

@@ -15,7 +15,7 @@ use super::neurons::Neurons;
 use super::records::{self, Record, Sample, among};
 use super::rules::{Rule, Visitor};
 use super::timed::{Recording, Schedule};
-use crate::cuda::layout::engine::{CLOCK_AT, LEAST_DELAY_AT, SEED_AT, STARTS_AT, STEPS_AT};
+use crate::cuda::layout::engine::{CLOCK_AT, LEAST_DELAY_AT, PLACE_AT, SEED_AT, STARTS_AT, STEPS_AT};
 use crate::error::Result;
 use crate::ops::sim::arguments::{Arguments, Inputs};
 use crate::ops::sim::plan::Plan;
@@ -109,8 +109,8 @@ fn simulate<T: Real>(
 ) -> Result<()> {
     let pairs = inputs.integers.of::<u32>(index)?.as_chunks::<2>().0;
     let integer = |[low, high]: [u32; 2]| u64::from(high) << 32 | u64::from(low);
-    let (steps, first_step, seed) =
-        ((pairs[STEPS_AT][0] as i32).max(0) as usize, integer(pairs[CLOCK_AT]), pairs[SEED_AT]);
+    let (steps, first_step) =
+        ((pairs[STEPS_AT][0] as i32).max(0) as usize, integer(pairs[CLOCK_AT]));
 
     let (layouts, columns) =
         (plan.populations.iter().flat_map(Population::timed), inputs.columns.of(index)?);
@@ -144,7 +144,7 @@ fn simulate<T: Real>(
         (inputs.scalars.of(index)?, boundaries(&work_of_blocks(plan, inputs), parts));
     let constants = [scalars, inputs.rows.of(index)?];
     let mut parts =
-        cut(plan, &starts, [trial.variables, trial.pending], constants, &recordings, seed)?;
+        cut(plan, &starts, [trial.variables, trial.pending], constants, &recordings, pairs)?;
     for Piece { population, neurons, visitors, .. } in parts.iter_mut().flatten() {
         for rule in rules.iter().filter(|rule| rule.plan.target.population == *population) {
             if !rule.plan.target.within(&neurons.range).is_empty() {
@@ -249,8 +249,9 @@ fn cut<'a, T: Real>(
     [variables, pending]: [&'a mut [T]; 2],
     [scalars, rows]: [&'a [T]; 2],
     recordings: &'a [Recording<T>],
-    seed: [u32; 2],
+    integers: &[[u32; 2]],
 ) -> Result<Vec<Part<'a, T>>> {
+    let (seed, [place, _]) = (integers[SEED_AT], integers[PLACE_AT]);
     let mut parts: Vec<_> = (1..boundaries.len()).map(|_| Vec::new()).collect();
     let (mut variables, mut pending, mut before) = (variables, pending, 0);
     for (index, population) in plan.populations.iter().enumerate() {
@@ -275,6 +276,7 @@ fn cut<'a, T: Real>(
                 layers: population.layers.iter().map(|layer| (next(layer.len()), zeros)).collect(),
                 outputs: vec![zeros; population.program.outputs.len()],
                 key: [seed[0], seed[1].wrapping_add(population.stream)],
+                before: place as usize * population.size,
                 interpreter: Interpreter::new(population.program.compiled()?, |k| {
                     bytes_of(&scalars[start.scalars + k])
                 }),
