@@ -57,14 +57,15 @@ def fly(size: int = 138_639) -> Brain:
 def _engine(brain: Brain, steps: int, trials: int) -> Callable[[], Any]:
     cells = sim.Population("cells", len(brain.rates), NEURON)
     W = brain.W if isinstance(brain.W, jo.Procedural) else jo.CSR.from_scipy_sparse(brain.W)
-    projection = sim.Projection(cells, cells, W, delay_steps=brain.delay_steps)
-    network = sim.Network([cells], [projection], [sim.Poisson(cells, brain.rates, brain.kick)])
 
-    def one(network: sim.Network, key: jax.Array) -> Any:
+    # As for the peers, the neuron's parameters are constants.
+    def one(W: Any, rates: jax.Array, key: jax.Array) -> Any:
+        projection = sim.Projection(cells, cells, W, delay_steps=brain.delay_steps)
+        network = sim.Network([cells], [projection], [sim.Poisson(cells, rates, brain.kick)])
         return [network.run(network.init(key), steps, sim.Counts(cells))[1]]
 
     keys = jax.random.split(jax.random.key(0), trials)
-    return partial(jax.jit(jax.vmap(one, (None, 0))), jax.device_put(network), keys)
+    return partial(jax.jit(jax.vmap(one, (None, None, 0))), W, jax.device_put(brain.rates), keys)
 
 
 def _brian2(brain: Brain, brian2: Any) -> list[Any]:
@@ -146,15 +147,67 @@ def _procedural(size: int = 10**6) -> Brain:
     return Brain(W, 15, np.full(size, 14_000.0), 0.1, (3, 8))
 
 
+def _microcircuit_in_genn(model: Any) -> tuple[Any, list[Any]]:
+    """It draws its own synapses on the device, with the same statistics."""
+    import pygenn
+
+    own, layers, groups = microcircuit, [], []
+    step = f"""
+        const scalar goal = -65.0 + 0.04 * Isyn;
+        if (wait > 0) {{ wait--; }} else {{ v = goal + (v - goal) * {np.exp(-DT / 10)}; }}
+    """
+    model.fuse_postsynaptic_models = model.default_narrow_sparse_ind_enabled = True
+    for size, inputs, mean, sd in zip(
+        own.NEURONS, own.EXTERNAL_INPUTS, own.V_MEAN, own.V_SD, strict=True
+    ):
+        start = {"v": pygenn.init_var("Normal", {"mean": mean, "sd": sd}), "wait": 0}
+        layers.append(
+            in_genn.counting(model, int(size), start, step, "v > -50.0", "v = -65.0; wait = 20;")
+        )
+        drive = {
+            "weight": own.WEIGHT,
+            "tauSyn": own.TAU_SYNAPSE,
+            "rate": float(inputs * own.EXTERNAL_HZ),
+        }
+        model.add_current_source(
+            f"drive{len(layers)}", "PoissonExp", layers[-1], drive, {"current": 0.0}
+        )
+    model.default_var_location = model.default_sparse_connectivity_location = (
+        pygenn.VarLocation.DEVICE
+    )
+    for i, j in np.argwhere(own.SYNAPSES):
+        weight, delay = float(own.WEIGHTS[i, j]), 1.5 if own.WEIGHTS[i, j] > 0 else 0.75
+        delays = {"mean": delay, "sd": delay / 2, "min": DT / 2, "max": 6.2}
+        values = {
+            "g": pygenn.init_var("Normal", {"mean": weight, "sd": abs(weight) / 10}),
+            "d": pygenn.init_var("NormalClippedDelay", delays),
+        }
+        count = {"num": round(own.SYNAPSES[i, j])}
+        group = model.add_synapse_population(
+            f"from{j}to{i}",
+            "SPARSE",
+            layers[j],
+            layers[i],
+            pygenn.init_weight_update("StaticPulseDendriticDelay", {}, values),
+            pygenn.init_postsynaptic("ExpCurr", {"tau": own.TAU_SYNAPSE}),
+            pygenn.init_sparse_connectivity("FixedNumberTotalWithReplacement", count),
+        )
+        group.max_dendritic_delay_timesteps = 64
+        groups.append(group)
+    return layers, groups
+
+
 def _microcircuit(_: int) -> Trial:
-    steps, (network, state) = 10_000, microcircuit.microcircuit(jax.random.key(0))
+    steps = 10_000
 
     def prepare() -> Callable[[], Any]:
+        network, state = microcircuit.microcircuit(jax.random.key(0))
         record = [sim.Counts(layer) for layer in network.populations]
         settled, _ = network.run(state, network.steps(microcircuit.SETTLING), record)
         return lambda: [jax.numpy.concatenate(network.run(settled, steps, record)[1])]
 
     contenders = [Contender(OURS, "engine", prepare)]
+    contenders += in_genn.contenders(_microcircuit_in_genn, steps, DT)
     return Trial(steps, contenders, partial(_check, (3.0, 3.5), steps))
 
 

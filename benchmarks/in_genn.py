@@ -14,14 +14,14 @@ import scipy.sparse
 
 from benchmarks.harness import Contender, SelfTimed
 
-# Adds to a `GeNNModel`. Gives a population from `counting`, and the groups of synapses.
+# Adds to a `GeNNModel`. Gives one or more populations from `counting`, and the groups of synapses.
 Model = Callable[[Any], tuple[Any, list[Any]]]
 
 
 def counting(
     model: Any, size: int, start: dict[str, Any], step: str, threshold: str, reset: str, **more: Any
 ) -> Any:
-    """Neurons that count their spikes. Integers and floats in `start` give those variables."""
+    """Neurons that count their spikes. Integers in `start` give integer variables."""
     import pygenn
 
     start = start | {"count": 0}
@@ -34,7 +34,9 @@ def counting(
         reset_code=f"{reset} count++;",
         **more,
     )
-    return model.add_neuron_population("cells", size, neuron, {}, start)
+    return model.add_neuron_population(
+        f"cells{len(model.neuron_populations)}", size, neuron, {}, start
+    )
 
 
 def connected(model: Any, cells: Any, W: Any, first: int, update: Any, target: str = "Isyn") -> Any:
@@ -64,6 +66,7 @@ def _built(
     folder, model = tempfile.TemporaryDirectory(), pygenn.GeNNModel("float", f"m{uuid.uuid4().hex}")
     model.dt, model.batch_size = dt, trials
     cells, groups = build(model)
+    layers = cells if isinstance(cells, list) else [cells]
     for group in groups if threads else ():
         group.parallelism_hint = pygenn.ParallelismHint.PRESYNAPTIC
         group.num_threads_per_spike = threads
@@ -71,11 +74,11 @@ def _built(
     model.load()
 
     kinds = [
-        cells.vars,
+        *(layer.vars for layer in layers),
         *(x for group in groups for x in (group.vars, group.pre_vars, group.post_vars)),
     ]
     first = []
-    for variable in (x for kind in kinds for x in kind.values()):
+    for variable in (x for kind in kinds for x in kind.values() if x._view is not None):
         variable.pull_from_device()
         first.append((variable, variable._view.copy()))
 
@@ -86,9 +89,10 @@ def _built(
         start = time.perf_counter()
         for _ in range(steps):
             model.step_time()
-        cells.vars["count"].pull_from_device()
+        for layer in layers:
+            layer.vars["count"].pull_from_device()
         seconds = time.perf_counter() - start
-        return SelfTimed([cells.vars["count"].values.copy()], seconds)
+        return SelfTimed([np.concatenate([x.vars["count"].values for x in layers], -1)], seconds)
 
     return run
 

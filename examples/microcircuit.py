@@ -88,8 +88,10 @@ def microcircuit(key: jax.Array, scale: float = 1.0) -> tuple[sim.Network, sim.S
         (next(keys), layers[j], layers[i], counts[i, j], gain * float(WEIGHTS[i, j]))
         for i, j in np.argwhere(counts)
     ]
-    with ThreadPoolExecutor(8) as pool:
-        projections = list(pool.map(lambda job: project(*job), jobs))
+    with ThreadPoolExecutor() as pool:
+        largest_first = sorted(enumerate(jobs), key=lambda pair: -pair[1][3])
+        started = {k: pool.submit(project, *job) for k, job in largest_first}
+    projections = [started[k].result() for k in range(len(jobs))]
     external = EXTERNAL_INPUTS * EXTERNAL_HZ
     mean = ((SYNAPSES * WEIGHTS) @ REFERENCE_HZ / NEURONS + external * WEIGHT) * TAU_SYNAPSE / 1000
     inputs: list[sim.Poisson | sim.Constant] = []

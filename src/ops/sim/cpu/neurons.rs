@@ -8,6 +8,7 @@ use super::timed::{Recording, sample};
 use crate::program::cpu::{Counter, Interpreter};
 use crate::program::{Aligned, BLOCK};
 use crate::real::Real;
+use crate::simd::prefetch;
 
 /// A range of its neurons, in whole blocks, and their part of each array.
 pub struct Neurons<'a, T> {
@@ -34,6 +35,11 @@ impl<T: Real> Neurons<'_, T> {
         let slot = |slots: usize| step as usize & (slots - 1);
         for (recordings, values) in &mut self.layers {
             sample(recordings, step, first, &mut values.0);
+        }
+        // A long ring is out of the cache, and its slots are read in runs too short to be foreseen.
+        for ring in self.rings.iter().filter(|ring| ring.len() > 2) {
+            let next = &ring[(slot(ring.len()) + 1) & (ring.len() - 1)][own.clone()];
+            next.iter().step_by(64 / size_of::<T>()).for_each(prefetch);
         }
         let state = self.variables.iter_mut().map(|variable| &mut variable[own.clone()]);
         let written = state.chain(self.outputs.iter_mut().map(|x| &mut x.0[..]));
