@@ -28,6 +28,7 @@ from benchmarks import (
     startup,
     templates,
     training,
+    trees,
 )
 from benchmarks.harness import Timing, measure
 
@@ -42,6 +43,7 @@ KINDS = (
     connectivity,
     products,
     training,
+    trees,
     scans,
     gradients,
     encoding,

@@ -56,12 +56,16 @@ def _prepared(matrix: Any) -> jo.CSR:
 
 
 def _unsorted(matrix: Any) -> jo.CSR:
-    """Prepared with each row in a random order."""
+    return _shuffled(matrix).prepare()
+
+
+def _shuffled(matrix: Any) -> jo.CSR:
+    """With each row in a random order."""
     data, indices, indptr = _arrays(matrix, share=True)
     rows = jnp.repeat(jnp.arange(matrix.shape[0]), jnp.diff(indptr), total_repeat_length=matrix.nnz)
     order = jnp.lexsort((jax.random.bits(jax.random.key(0), rows.shape), rows))
     shuffled = data[order] if len(data) > 1 else data, indices[order], indptr
-    return jo.CSR(shuffled, shape=matrix.shape).prepare()
+    return jo.CSR(shuffled, shape=matrix.shape)
 
 
 def _deterministic(matrix: Any) -> jo.CSR:
@@ -111,6 +115,7 @@ def _dense(matrix: Any) -> jax.Array:
 def _routes(ours: Callable, peer: Callable, cusparse: Callable, dense: Callable) -> list[Route]:
     return [
         Route(OURS, "plain", _ours, ours),
+        Route(OURS, "plain, unsorted", _shuffled, ours),
         Route(OURS, "prepared", _prepared, ours),
         Route(OURS, "unsorted", _unsorted, ours),
         Route(OURS, "deterministic", _deterministic, ours),
@@ -155,7 +160,7 @@ def _usable(routes: list[Route], shape: tuple[int, int]) -> list[Route]:
 
 def training_routes(shape: tuple[int, int]) -> list[Route]:
     """For `s @ W` and its gradients. The weight gradient of jax.sparse is a dense product."""
-    routes = [r for r in _SCATTER if r.library != "jax.sparse" and r.convert is not _unsorted]
+    routes = [r for r in _SCATTER if r.library != "jax.sparse" and "unsorted" not in r.name]
     return _usable(routes, shape)
 
 

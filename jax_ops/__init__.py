@@ -14,6 +14,7 @@ from jax_ops._encode.events import bin_events
 from jax_ops._encode.intensity import latency_code, rate_code
 from jax_ops._encode.trains import decode_spikes, encode_spikes, steps_needed
 from jax_ops._export import export_checks
+from jax_ops._k2.graph import K2Tree
 from jax_ops._native import VERSION as __version__
 from jax_ops._quant.functions import int8_matmul, spike_linear
 from jax_ops._quant.int8 import QuantizedInt8, fake_quantize_int8, quantize_int8
@@ -35,6 +36,7 @@ __all__ = [
     "CSC",
     "CSR",
     "Edges",
+    "K2Tree",
     "LowRank",
     "Moments",
     "PackedSpikes",

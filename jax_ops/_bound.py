@@ -57,6 +57,10 @@ class Bound:
             given[i] = jnp.moveaxis(x, 0, own[i])
         return self(*given), start_in_results
 
+    def mapped(self, platform: str, operands: Sequence[jax.Array], axes: Axes) -> list[Any] | None:
+        result = self._apply(self.op.mapped, platform, operands, axes)
+        return None if result is None else self.op.listed(result)
+
     def join(self, operands: Sequence[jax.Array], axes: Axes) -> list[jax.Array] | None:
         joined = self._apply(self.op.join, operands, axes)
         return None if joined is None else self.op.listed(joined)

@@ -7,6 +7,8 @@ from jax import export
 
 from jax_ops import _native
 from jax_ops._bridge import target_name
+from jax_ops._k2.graph import K2Tree
+from jax_ops._k2.tree import Tree
 from jax_ops._quant.int8 import QuantizedInt8
 from jax_ops._sim.model.state import State
 from jax_ops._sparse.index import Index
@@ -38,7 +40,8 @@ def _with_tuples(value: Any) -> Any:
 
 
 # Saved programs hold these names, and each class's static part as JSON.
-for _kind in CSR, CSC, Index, LowRank, Moments, PackedSpikes, Procedural, QuantizedInt8, State:
+_MATRICES = CSR, CSC, Index, K2Tree, LowRank, Procedural, Tree
+for _kind in *_MATRICES, Moments, PackedSpikes, QuantizedInt8, State:
     export.register_pytree_node_serialization(
         _kind,
         serialized_name=f"jax_ops.{_kind.__name__}",

@@ -1,7 +1,8 @@
 """The rules of `vmap` as a primitive, for an op that cannot take the mapped axis itself.
 
 Such an op runs in a loop, and a loop over a sharded axis would gather it. So on a mesh the loop is
-made only when the operands are one device's share. `axes` is 0 or None for each operand.
+made only when the operands are one device's share. An op may then have a kernel in its place.
+ `axes` is 0 or None for each operand.
 """
 
 from collections.abc import Sequence
@@ -29,6 +30,10 @@ def run(*operands: jax.Array, inner: Bound, axes: Axes) -> list[jax.Array]:
 
     mapped = {i: x for i, x in enumerate(operands) if axes[i] == 0}
     return inner.join(operands, axes) or lax.map(one, mapped)
+
+
+def native(platform: str, *operands: jax.Array, inner: Bound, axes: Axes) -> list[jax.Array]:
+    return inner.mapped(platform, operands, axes) or run(*operands, inner=inner, axes=axes)
 
 
 def abstract(*avals: Any, inner: Bound, axes: Axes) -> list[Any]:

@@ -11,6 +11,9 @@ def layout(group: str, name: str) -> int:
 def operations(platform: str) -> list[str]:
     """Those of the IR on "cpu" or "cuda", like "lt f32 f32 bool"."""
 
+def build_k2_tree(edges: object, k: int, height: int) -> tuple[bytes, int, bytes]:
+    """From uint32 `[edges, 2]` to the upper levels' words, their bits, and the last level's."""
+
 def handlers() -> list[tuple[str, object, object]]:
     """Each op's name, and capsules of its CPU and CUDA handlers."""
 

@@ -38,6 +38,8 @@ class Op:
             joins those of `split`.
         join: In place of `batch`, a rule that merges the mapped axis into another one. On a mesh,
             it waits until the operands are one device's share. It gets and gives that axis first.
+        mapped: `(platform, operands, axes)` to the result of that loop from one kernel, or to None.
+            Mapped axes come first. Its rules stay those of the loop.
         split: `(*avals)` to the `Batch` of axes that may stay sharded.
         multiple_results: Whether results, and their avals and tangents, come as lists.
         lower: From `native`, with its platform given, to a lowering rule that looks at the program
@@ -54,6 +56,7 @@ class Op:
     transpose: Rule | None = None
     batch: Rule | None = None
     join: Rule | None = None
+    mapped: Rule | None = None
     split: Rule | None = None
     multiple_results: bool = False
     lower: Callable[[Rule], Rule] | None = None
@@ -132,7 +135,7 @@ class Op:
             results = self.listed(self(*operands, **params))
             return self.unlisted(results), self.unlisted([None] * len(results))
         op = self._bound(params)
-        loop = _loop if mesh_of([jax.typeof(x) for x in operands]) else _mapped.run
+        loop = _loop if self.mapped or mesh_of([jax.typeof(x) for x in operands]) else _mapped.run
         results, axis = op.batch(operands, outer) or (
             loop(*mapped_first(operands, outer), inner=op, axes=_mapped.leading(outer)),
             0,
@@ -152,7 +155,7 @@ def _is_zero(tangent: Any) -> bool:
 _loop = Op(
     "mapped",
     abstract=_mapped.abstract,
-    native=lambda _, *operands, **params: _mapped.run(*operands, **params),
+    native=_mapped.native,
     reference=_mapped.run,
     jvp=_mapped.jvp,
     transpose=_mapped.transpose,

@@ -15,6 +15,6 @@ mod xla;
 pub use cuda::layout::CONSTANTS;
 pub use cuda::{Kernel, Nvrtc, Tier, driver_version, set_nvrtc_candidates};
 pub use error::{Error, Result};
-pub use ops::TARGETS;
+pub use ops::{TARGETS, build_k2_tree};
 pub use program::{OPERATIONS, Operation};
 pub use xla::{RELEASE, Target};

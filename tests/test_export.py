@@ -30,7 +30,7 @@ def test_one_export_serves_every_platform(case, rng):
         partial(saved, value_and_gradients(case.op, args), *args),
         ["cpu", "cuda", "tpu"],
     )
-    if case.name in ("encode", "packed round trip", "decode", "delta"):
+    if case.has_checks:
         with pytest.raises(NotImplementedError, match="only on CPU and CUDA"):
             save(platforms=platforms)
         platforms.pop()
@@ -53,7 +53,14 @@ def pytrees_and_their_use():
         jo.LowRank(W, np.ones((9, 2)), np.ones((9, 2))),
         jo.Procedural(jax.random.key(0), (9, 9), 2),
     )
-    matrices = W, W.T, W.prepare(deterministic=True), low_rank, procedural.T
+    matrices = (
+        W,
+        W.T,
+        W.prepare(deterministic=True),
+        jo.K2Tree.from_csr(W).T,
+        low_rank,
+        procedural.T,
+    )
     trees = (
         matrices,
         jo.PackedSpikes(np.uint32([5]), 9),

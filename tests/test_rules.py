@@ -121,7 +121,7 @@ def test_shard_map(case, rng, sharded):
 def test_other_platforms_get_plain_jax(case, rng):
     args = case.draw(rng)
     function, checks = jax.jit(value_and_gradients(case.op, args)), jo.export_checks()
-    for platform in "cpu", "cuda", "tpu":
+    for platform in "cpu", "cuda", *["tpu"] * (not case.has_checks):
         exported = jax.export.export(function, platforms=[platform], disabled_checks=checks)
         text = exported(*args).mlir_module()
         assert ("custom_call @jax_ops" in text) == (platform != "tpu")

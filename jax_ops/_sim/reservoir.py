@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._arrays import as_array, as_size, check_range, concrete, is_traced, positive_range
+from jax_ops._k2.graph import K2Tree
 from jax_ops._sim import scaling
 from jax_ops._sim.model.circuit import as_dtype
 from jax_ops._sim.model.clock import Clock
@@ -69,7 +70,8 @@ class Reservoir(Node):
     first; `(v - rest) / scale`; and 1.
 
     Args:
-        W: `[N, N]`, sources by targets.
+        W: `[N, N]`, sources by targets. A `K2Tree` has weights of 1, unless it is the graph of a
+            `LowRank`.
 
     >>> from jax_ops import CSR
     >>> reservoir = Reservoir(CSR.fromdense([[0, 0.5], [0, 0]]), leak=0.5)
@@ -88,7 +90,9 @@ class Reservoir(Node):
     dtype: Any = static(default=np.float32)
 
     def __post_init__(self) -> None:
-        check_kind("W", self.W, CSR | LowRank, "a jax_ops.CSR or LowRank")
+        if isinstance(self.W, K2Tree):
+            self._set(W=LowRank(self.W, *(np.ones((size, 1)) for size in self.W.shape)))
+        check_kind("W", self.W, CSR | LowRank, "a jax_ops.CSR, LowRank or K2Tree")
         if not self.W.shape[0] == self.W.shape[1] > 0:
             raise ValueError(f"W must be square and not empty, got shape {self.W.shape}")
         for name in "leak", "rest", "threshold", "tau", "scale":

@@ -31,7 +31,7 @@ _DENSE_BATCH_FROM = {"cpu": 3, "cuda": 4}
 _TILES_FROM_ENTRIES = 1 << 22
 # Fewer in one tile do not repay starting a block for it.
 _LEAST_TILE_ENTRIES = 1 << 16
-# Without tile starts nothing is known of the rows, and a long one would hold up a smaller batch.
+# Unless rows have tile starts or are searched, a long one would hold up a smaller batch.
 _PLAIN_TILES_FROM_VECTORS = 16
 # So many columns fit one tile, where the order within a row does not matter.
 _REGROUPS_FROM_TARGETS = 20_000
@@ -43,13 +43,34 @@ _SPARE_SUMS = 7
 # The GPU holds the filter of `W @ s` in 32 KiB of shared memory.
 _MOST_FILTER_WORDS = 8192
 _BOUND_WORDS = 128 * 2
+_SMALL_FROM_VECTORS = 512
 
 
-def tiles_from(vectors: int, entries: int, tile_starts: jax.Array | None) -> int:
+def tiles_from(vectors: int, entries: int, are_rows_cut: bool) -> int:
     """The entries that a tile in a GPU's shared memory must have, or 0 for no tiles."""
-    is_even = tile_starts is not None or vectors >= _PLAIN_TILES_FROM_VECTORS
+    is_even = are_rows_cut or vectors >= _PLAIN_TILES_FROM_VECTORS
     repays = vectors * entries >= _TILES_FROM_ENTRIES and entries >= _LEAST_TILE_ENTRIES
     return _LEAST_TILE_ENTRIES if is_even and repays else 0
+
+
+def is_small(platform: str, vectors: int, structure_size: tuple[int, int], dtype: np.dtype) -> bool:
+    """Whether blocks take whole vectors. The size is rows plus columns, and entries."""
+    most = layout("small", "MOST_SIDES"), layout("small", "MOST_CELLS")
+    fits = all(size <= limit for size, limit in zip(structure_size, most, strict=True))
+    return platform == "cuda" and dtype == np.float32 and fits and vectors >= _SMALL_FROM_VECTORS
+
+
+def members_take_turns(platform: str, vectors: int, entries: int, index: Index) -> bool:
+    """For a batch of weights with so many vectors each: whether the kernels of a batch, in a loop,
+    beat one kernel for all. Only they have exact sums."""
+    is_large = vectors >= _DENSE_BATCH_FROM[platform] and vectors * entries >= _TILES_FROM_ENTRIES
+    return is_large or (index.deterministic and platform == "cuda")
+
+
+def filters(vectors: int, sources: int) -> jax.ShapeDtypeStruct:
+    """The scratch of a GPU's gather."""
+    words = min(1 << (sources // 32).bit_length(), _MOST_FILTER_WORDS)
+    return jax.ShapeDtypeStruct((vectors, words), np.uint32)
 
 
 def spare_sums(sources: int, targets: int, entries: int) -> int:
@@ -90,9 +111,23 @@ class Dispatch:
         return self.platform == "cuda" and not self.is_graded and self.dtype != np.float64
 
     @property
+    def is_small(self) -> bool:
+        size = self.sources + self.targets, self.entries
+        return is_small(self.platform, self.vectors, size, self.dtype) and not self.is_exact
+
+    @property
+    def searches(self) -> bool:
+        """Whether tiles find their entries by bisection, for want of tile starts."""
+        is_needed = (
+            self.targets >= _REGROUPS_FROM_TARGETS or self.vectors < _PLAIN_TILES_FROM_VECTORS
+        )
+        return self.scatter and self.index.cuts is None and is_needed and not self.is_exact
+
+    @property
     def tiles_from(self) -> int:
         tile_starts = self.index.cuts if self.scatter else self.index.view_cuts
-        return tiles_from(self.vectors, self.entries, tile_starts) if self.platform == "cuda" else 0
+        are_cut = self.searches or tile_starts is not None
+        return tiles_from(self.vectors, self.entries, are_cut) if self.platform == "cuda" else 0
 
     @property
     def regroups(self) -> bool:
@@ -112,7 +147,8 @@ class Dispatch:
     def busy_from(self) -> int:
         """The thousandths of active sources from which to gather, and below which to scatter."""
         plain = NEVER if self.scatter else ALWAYS
-        if not self.index.has_view or self.regroups or (self.scatter and not self.is_batched):
+        is_fixed = self.regroups or self.is_small or (self.scatter and not self.is_batched)
+        if is_fixed or not self.index.has_view:
             return plain
         is_large = self.entries > _CACHED_ENTRIES[self.platform]
         if self.platform == "cuda":
@@ -146,8 +182,7 @@ class Dispatch:
                 (-(-self.vectors // width), self.sources, width), self.dtype
             )
         if self.platform == "cuda" and self.busy_from < NEVER:
-            words = min(1 << (self.sources // 32).bit_length(), _MOST_FILTER_WORDS)
-            return jax.ShapeDtypeStruct((self.vectors, words), np.uint32)
+            return filters(self.vectors, self.sources)
         is_lone = self.platform == "cpu" and self.busy_from > ALWAYS and self.vectors == 1
         copies = spare_sums(self.sources, self.targets, self.entries) if is_lone else 0
         return jax.ShapeDtypeStruct((copies, self.targets) if copies else (1,), self.dtype)
@@ -160,7 +195,7 @@ class Dispatch:
         rows = {"indices": structure.indices, "indptr": structure.indptr}
         view = {x: getattr(index, f"view_{x}") for x in ("indices", "indptr", "positions")}
         by_source, by_target = (rows, view) if self.scatter else (view, rows)
-        if self.platform == "cuda" and (self.tiles_from or not self.scatter):
+        if self.platform == "cuda" and (self.tiles_from or not self.scatter) and not self.searches:
             inputs |= {"short_indices": index.short_indices, "high_bits": index.high_bits}
         if self.busy_from > ALWAYS:
             inputs["tile_starts"] = self.tile_starts if self.tiles_from else None
@@ -172,7 +207,6 @@ class Dispatch:
         if self.is_exact:
             outputs["bounds"] = jax.ShapeDtypeStruct((_BOUND_WORDS,), np.uint32)
             outputs["digits"] = jax.ShapeDtypeStruct((self.vectors, self.targets, 4), np.uint32)
-        choices = {
-            x: getattr(self, x) for x in ("sources", "busy_from", "is_batched", "tiles_from")
-        }
+        names = "sources", "busy_from", "is_batched", "tiles_from", "searches", "is_small"
+        choices = {name: getattr(self, name) for name in names}
         return call_by_name("csr_product", inputs, outputs, **choices)

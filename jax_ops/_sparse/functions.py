@@ -26,7 +26,7 @@ def accumulate(y: ArrayLike, s: ArrayLike | PackedSpikes, W: Matrix) -> jax.Arra
     [10.0, 12.0]
     """
     if not isinstance(W, Matrix):
-        kinds = "CSR or CSC, a LowRank or a Procedural"
+        kinds = "CSR or CSC, a K2Tree, a LowRank or a Procedural"
         raise TypeError(f"W must be a jax_ops.{kinds}, got {type(W).__name__}")
     operator = W._operator(on_right=False)
     return multiply(operator, s, name="s", on_right=False, initial=as_array("y", y))

@@ -44,6 +44,8 @@ class Stored:
     data: jax.Array
     structure: Structure
     scatter: bool = field(metadata={"static": True})
+    # Whether few spikes will be zero.
+    is_dense: bool = field(default=False, metadata={"static": True})
 
     @property
     def shape(self) -> Shape:
@@ -55,7 +57,15 @@ class Stored:
 
     def __call__(self, spikes: jax.Array, sums: jax.Array | None, dtype: np.dtype) -> jax.Array:
         data = scalar_if_shared(self.data)
-        return product(data, self.structure, spikes, sums, scatter=self.scatter, dtype=dtype)
+        return product(
+            data,
+            self.structure,
+            spikes,
+            sums,
+            scatter=self.scatter,
+            dtype=dtype,
+            is_dense=self.is_dense,
+        )
 
 
 class Matrix(NotAnArray, Pickled):

@@ -1,6 +1,7 @@
 """The kernels of the weight gradient: `left.T @ right`, sampled at the entries of a matrix."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 
 from jax_ops._bridge import call, call_in_place, unfused
 from jax_ops._native import layout
+from jax_ops._rules import Axes, stacked
 from jax_ops._sparse import dispatch
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.packed import unpacked
@@ -40,9 +42,33 @@ def native(
     return run(structure, left, right, vectors, events_are_rows, dtype)
 
 
-def _one_by_one(structure: Structure, left: Any, right: Any, dtype: np.dtype) -> jax.Array:
+def of_members(
+    platform: str, operands: Sequence[jax.Array], axes: Axes, tree: Any, dtype: np.dtype, **_: Any
+) -> jax.Array | None:
+    """A gradient for each member of a mapped axis, if they share the structure."""
+    if 0 in axes[2:]:
+        return None
+    (left, right), structure = stacked(operands[:2], axes[:2]), tree.unflatten(operands[2:])
+    vectors, entries = math.prod(left.shape[1:-1]), len(structure.indices)
+    if 0 in (left.size, right.size, entries) or dispatch.members_take_turns(
+        platform, vectors, entries, structure.index
+    ):
+        return None
+    return _one_by_one(structure, *unfused(platform, left, right), dtype, members=left.shape[:1])
+
+
+def _one_by_one(
+    structure: Structure,
+    left: Any,
+    right: Any,
+    dtype: np.dtype,
+    members: Any = (),
+    is_small: bool = False,
+) -> jax.Array:
     inputs = [structure.indices, structure.indptr, *map(unpacked, (left, right), structure.shape)]
-    return call_in_place("csr_outer", inputs, jnp.zeros(structure.indices.shape, dtype))
+    return call_in_place(
+        "csr_outer", inputs, jnp.zeros((*members, len(structure.indices)), dtype), is_small=is_small
+    )
 
 
 def _on_cpu(
@@ -66,7 +92,12 @@ def _on_cuda(
     structure: Structure, left: Any, right: Any, vectors: int, events_are_rows: bool, dtype: Any
 ) -> jax.Array:
     index, entries = structure.index, len(structure.indices)
-    tiles_from = 0 if index.deterministic else dispatch.tiles_from(vectors, entries, index.cuts)
+    is_small = dispatch.is_small("cuda", vectors, (sum(structure.shape), entries), dtype)
+    if is_small and events_are_rows and not index.deterministic:
+        return _one_by_one(structure, left, right, dtype, is_small=True)
+    tiles_from = (
+        0 if index.deterministic else dispatch.tiles_from(vectors, entries, index.cuts is not None)
+    )
     parts = max(min(vectors // _PART_VECTORS, _MOST_PARTS, _FILLING_SUMS // entries), 1)
     fills_gpu = parts * entries >= _LEAST_ENTRIES or (events_are_rows and tiles_from > 0)
     if not (vectors > 1 if index.deterministic else vectors >= _BATCH_FROM["cuda"] and fills_gpu):

@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._bridge import call_in_place
 from jax_ops._jax import is_undefined_primal
 from jax_ops._primitive import Op
-from jax_ops._rules import Axes, mapped_first, total
+from jax_ops._rules import Axes, mapped_first, stacked, total
 from jax_ops._sharding.batch import Batch
 from jax_ops._sparse import outer as outer_kernels
-from jax_ops._sparse.dispatch import Dispatch
+from jax_ops._sparse.dispatch import Dispatch, filters, members_take_turns
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.packed import kernel_spikes, unpacked
 from jax_ops._sparse.structure import coordinates, if_sound
@@ -78,6 +79,39 @@ def _native(
     kind = dtype, scatter, is_dense, spikes.dtype == dtype
     dispatch = Dispatch(platform, vectors, sources, targets, entries, *kind, index)
     return dispatch.call(data, structure, kernel_spikes(platform, spikes, sources), sums)
+
+
+def _of_members(
+    platform: str,
+    operands: Sequence[jax.Array],
+    axes: Axes,
+    tree: Any,
+    scatter: bool,
+    dtype: np.dtype,
+    is_dense: bool,
+) -> jax.Array | None:
+    """For mapped weights on one structure."""
+    if jax.tree.leaves(_named(axes, tree).structure):
+        return None
+    given = len(operands) - tree.num_leaves
+    data, spikes, sums, structure = _named(
+        [*stacked(operands[:given], axes[:given]), *operands[given:]], tree
+    )
+    sums = jnp.zeros(_result_shape(spikes, structure, scatter), dtype) if sums is None else sums
+    vectors, entries = math.prod(spikes.shape[1:-1]), len(structure.indices)
+    if 0 in (spikes.size, sums.size, entries) or members_take_turns(
+        platform, vectors, entries, structure.index
+    ):
+        return None
+    sources = structure.shape[not scatter]
+    inputs = (
+        data.reshape(len(data), -1),
+        kernel_spikes(platform, spikes, sources),
+        structure.indices,
+        structure.indptr,
+    )
+    scratch = filters(len(data) * vectors * (platform == "cuda" and not scatter), sources)
+    return call_in_place("csr_members", inputs, sums, [scratch], sources=sources, scatter=scatter)
 
 
 def reference(
@@ -166,6 +200,7 @@ _product = Op(
     jvp=_jvp,
     transpose=_transpose,
     batch=_batch,
+    mapped=_of_members,
     split=_split,
 )
 
@@ -242,5 +277,6 @@ _outer = Op(
     reference=_outer_reference,
     jvp=_outer_jvp,
     transpose=_outer_transpose,
+    mapped=outer_kernels.of_members,
     split=lambda left, *_, **params: Batch.of(left.ndim - 1, [0, 0], [None]),
 )

@@ -7,7 +7,6 @@ the factors of the sources, and `far` those of the targets.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Self
 
 import jax
@@ -17,16 +16,18 @@ from jax.typing import ArrayLike
 
 from jax_ops._arrays import as_floats, sum_dtype
 from jax_ops._bridge import call_in_place
+from jax_ops._k2.graph import K2Tree
+from jax_ops._k2.primitives import Walked
 from jax_ops._primitive import Op
 from jax_ops._rules import total
 from jax_ops._sharding.batch import Batch
 from jax_ops._sparse.dispatch import spare_sums
 from jax_ops._sparse.index import Structure
 from jax_ops._sparse.matrix import CSC, CSR
-from jax_ops._sparse.multiply import Matrix
+from jax_ops._sparse.multiply import Matrix, Operator, Stored
 from jax_ops._sparse.packed import kernel_spikes, unpacked
-from jax_ops._sparse.product import product
 from jax_ops._sparse.structure import Shape, coordinates
+from jax_ops._surrogate import tied
 
 MAX_RANK = 2**16
 
@@ -52,11 +53,13 @@ class LowRank(Matrix):
     _U: Any
     _V: Any
 
-    def __init__(self, graph: CSR | CSC, U: ArrayLike, V: ArrayLike) -> None:
-        if not isinstance(graph, CSR | CSC):
-            raise TypeError(f"graph must be a jax_ops.CSR or CSC, got {type(graph).__name__}")
+    def __init__(self, graph: CSR | CSC | K2Tree, U: ArrayLike, V: ArrayLike) -> None:
+        if not isinstance(graph, CSR | CSC | K2Tree):
+            raise TypeError(
+                f"graph must be a jax_ops.CSR, CSC or K2Tree, got {type(graph).__name__}"
+            )
         # An integer, which no optimizer will take for a parameter.
-        self._graph = graph.with_data(np.int8(1))
+        self._graph = graph if isinstance(graph, K2Tree) else graph.with_data(np.int8(1))
         self._U, self._V = _checked(U, V, graph.shape)
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], None]:
@@ -75,7 +78,7 @@ class LowRank(Matrix):
         self._graph, self._U, self._V = state["graph"], state["U"], state["V"]
 
     @property
-    def graph(self) -> CSR | CSC:
+    def graph(self) -> CSR | CSC | K2Tree:
         """The entries, with one shared weight of 1."""
         return self._graph
 
@@ -106,7 +109,7 @@ class LowRank(Matrix):
 
     def tocsr(self) -> CSR:
         """The same matrix with a stored weight for each entry."""
-        graph = self._graph.tocsr() if isinstance(self._graph, CSC) else self._graph
+        graph = self._graph if isinstance(self._graph, CSR) else self._graph.tocsr()
         U, V = _checked(self._U, self._V, self.shape)
         places = coordinates(graph.indices, graph.indptr, graph.shape)
         return graph.with_data(_weights(U, V, *places))
@@ -114,9 +117,12 @@ class LowRank(Matrix):
     def todense(self) -> jax.Array:
         return self.tocsr().todense()
 
-    def _operator(self, on_right: bool) -> "_Factored":
+    def _operator(self, on_right: bool) -> Operator:
         stored, (U, V) = self._graph._operator(on_right), _checked(self._U, self._V, self.shape)
-        return _Factored(*((V, U) if on_right else (U, V)), stored.structure, stored.scatter)
+        near, far = (V, U) if on_right else (U, V)
+        if isinstance(stored, Walked):
+            return _OnTree(near, far, stored)
+        return _Factored(near, far, stored.structure, stored.scatter)
 
     def __repr__(self) -> str:
         return f"LowRank({self._graph!r}, U={self._U!r}, V={self._V!r})"
@@ -142,13 +148,10 @@ def _weights(U: jax.Array, V: jax.Array, rows: jax.Array, columns: jax.Array) ->
     return (left * V.at[columns].get(mode="fill", fill_value=0)).sum(axis=1).astype(dtype)
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Factored:
+class _Factors:
     near: jax.Array
     far: jax.Array
-    structure: Structure
-    scatter: bool = field(metadata={"static": True})
 
     @property
     def shape(self) -> Shape:
@@ -157,6 +160,24 @@ class _Factored:
     @property
     def dtype(self) -> np.dtype:
         return jnp.promote_types(self.near.dtype, self.far.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _OnTree(_Factors):
+    graph: Walked
+
+    def __call__(self, spikes: jax.Array, sums: jax.Array | None, dtype: np.dtype) -> jax.Array:
+        given = spikes, self.near.astype(dtype), self.far.astype(dtype), self.graph
+        slopes = jax.checkpoint(_by_rank)(*given)
+        return total([sums, tied(_by_rank(*given, skips_zeros=True), slopes)])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Factored(_Factors):
+    structure: Structure
+    scatter: bool = field(metadata={"static": True})
 
     def __call__(self, spikes: jax.Array, sums: jax.Array | None, dtype: np.dtype) -> jax.Array:
         sums = jnp.zeros((*spikes.shape[:-1], len(self.far)), dtype) if sums is None else sums
@@ -196,20 +217,15 @@ def _by_rank(
     spikes: jax.Array,
     near: jax.Array,
     far: jax.Array,
-    structure: Structure,
-    *,
-    scatter: bool,
+    graph: Operator,
     skips_zeros: bool = False,
-    is_dense: bool = False,
 ) -> jax.Array:
     def times(values: jax.Array, factors: jax.Array) -> jax.Array:
         terms = values * jnp.broadcast_to(factors.T, (*values.shape[:-2], *factors.T.shape))
         return jnp.where(values != 0, terms, 0) if skips_zeros else terms
 
     sent = times(unpacked(spikes, len(near)).astype(near.dtype)[..., None, :], near)
-    one = jnp.ones((), near.dtype)
-    arrived = product(one, structure, sent, scatter=scatter, dtype=near.dtype, is_dense=is_dense)
-    return times(arrived, far).sum(axis=-2)
+    return times(graph(sent, None, near.dtype), far).sum(axis=-2)
 
 
 def _reference(
@@ -221,8 +237,8 @@ def _reference(
     tree: Any,
     scatter: bool,
 ) -> jax.Array:
-    structure = tree.unflatten(leaves)
-    return sums + _by_rank(spikes, near, far, structure, scatter=scatter, skips_zeros=True)
+    graph = Stored(jnp.ones((), near.dtype), tree.unflatten(leaves), scatter)
+    return sums + _by_rank(spikes, near, far, graph, skips_zeros=True)
 
 
 def _jvp(
@@ -234,8 +250,8 @@ def _jvp(
         if any(side is None for side in sides):
             return None
         # Otherwise each step of a scan would keep an array that is `rank` times its result.
-        by_rank = jax.checkpoint(partial(_by_rank, scatter=scatter, is_dense=is_dense))
-        return by_rank(*sides, tree.unflatten(leaves))
+        graph = Stored(jnp.ones((), near.dtype), tree.unflatten(leaves), scatter, is_dense)
+        return jax.checkpoint(_by_rank)(*sides, graph)
 
     through_spikes = term(d_spikes, near, far, is_dense=True)
     return total([d_sums, through_spikes, term(spikes, d_near, far), term(spikes, near, d_far)])

@@ -2,6 +2,7 @@
 // exact, and sums are scaled afterwards. An f32 is taken as the sum of three bf16, so it loses
 // nothing either. A warp takes 32 outputs and every row of the tile.
 #include "quant/linear.cuh"
+#include "quant/widen.cuh"
 #include "tensor/ampere.cuh"
 
 using namespace layout::ampere_floats;
@@ -9,22 +10,6 @@ using namespace layout::ampere_floats;
 constexpr int kFragments = kRows / 8;
 constexpr int kValueBytes = kOutputs * kRowBytes, kInputBytes = kRows * kRowBytes;
 using Corner = Tile<kOutputs, kRows>;
-
-// Two of a word's bytes as 16-bit floats. Seven bits go into the fraction of a power of two, which
-// is then taken away along with what the sign bit weighs.
-template <class Half>
-__device__ inline u32 widen_pair(u32 word, int pair) {
-  constexpr u32 kPower = kSame<Half, f16> ? 0x64006400 : 0x43004300;
-  const u32 bytes = __byte_perm(word, 0, pair ? 0x4342 : 0x4140);
-  const u32 low = (bytes & 0x007f007f) | kPower, sign = (bytes & 0x00800080) | kPower;
-  u32 result;
-  if constexpr (kSame<Half, f16>) {
-    asm("sub.f16x2 %0, %1, %2;" : "=r"(result) : "r"(low), "r"(sign));
-  } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(sign), "r"(0xbf80bf80), "r"(low));
-  }
-  return result;
-}
 
 // What is left of a float once its leading bf16 is taken. Nothing is left of an infinity.
 __device__ inline u32 beyond_bf16(u32 bits) {

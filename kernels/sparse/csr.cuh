@@ -84,11 +84,19 @@ struct Weights {
   const i32* positions;  // of each entry's weight, in a column-major view; otherwise null
   u32 last_position;
   bool shared;
+  // For a batch of matrices: the weights of one, or else 0, and the vectors that it takes.
+  i64 member_width;
+  u32 member_vectors;
 
   // With entries counted from `first`.
   __device__ Weights from(i64 first) const {
     if (positions) return {data, positions + first, last_position, shared};
     return {shared ? data : data + first, nullptr, 0, shared};
+  }
+
+  __device__ Weights of_vector(u32 vector) const {
+    const Weight* own = member_width ? data + vector / member_vectors * member_width : data;
+    return {own, positions, last_position, shared};
   }
 
   __device__ Weight at_position(i32 position, bool wanted = true) const {

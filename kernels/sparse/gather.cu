@@ -51,13 +51,7 @@ template <class Sum, bool IsExact>
 __device__ void add_across_warp(const Sums<Sum, IsExact>& sums, i32 row, Sum value) {
   const u32 lane = threadIdx.x % kWarp;
   const bool leads = __shfl_up_sync(kAllLanes, row, 1) != row || lane == 0;
-  const u32 later_leaders = __ballot_sync(kAllLanes, leads) >> lane >> 1;
-  const u32 stretch = later_leaders != 0 ? __ffs(later_leaders) : kWarp - lane;
-#pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const Sum other = __shfl_down_sync(kAllLanes, value, distance);
-    if (distance < stretch) value += other;
-  }
+  value = sum_of_stretch(value, leads);
   if (leads) sums.add(row, value);
 }
 
@@ -174,7 +168,8 @@ __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
   RowCursor cursor = RowCursor::find(csr, begin);
   RowCursor following = cursor.next(csr);
   Sum partial = 0;
-  const Sum first_weight = read<Sum>(p.weights.data);
+  const Weight* const data = p.weights.of_vector(vector).data;
+  const Sum first_weight = read<Sum>(data);
   for (i64 tile = begin; tile < end; tile += kTile) {
     const i64 first = tile + lane_offset;
     auto columns = next;
@@ -182,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
     if (tile + kTile < end) next = {p, tile + kTile, lane_offset};
 
     Sum terms[kPerLane];
-    const Weight* weights = pinned(p.weights.data + first);
+    const Weight* weights = pinned(data + first);
     if (filter_is_all) {
 #pragma unroll
       for (int k = 0; k < kPerLane; ++k) {

@@ -5,15 +5,17 @@ template <class Right, class Sum>
 struct Outer {
   Events events;
   const Right* right;  // [vectors, columns]
-  Sum* sums;           // [entries]
+  Sum* sums;           // [members, entries]
+  u32 member_vectors;
 };
 
 template <class Left, class Right, class Sum>
 __global__ void __launch_bounds__(kThreads, 6) outer(const Outer<Right, Sum> p) {
   const Csr& csr = p.events.csr;
-  const Soundness<Sum> soundness{csr, p.sums, csr.entries};
+  const Soundness<Sum> soundness{csr, p.sums, csr.entries * (p.events.spikes.vectors / p.member_vectors)};
   for_each_event<Sum, Left>(p.events, [&](const Run<Sum>& run, const i64(&entries)[kStrip]) {
     const Right* right = p.right + i64(run.vector) * csr.columns;
+    Sum* const sums = p.sums + run.vector / p.member_vectors * csr.entries;
     i32 columns[kStrip];
     csr.read_columns(entries, columns);
     Right values[kStrip];
@@ -23,7 +25,7 @@ __global__ void __launch_bounds__(kThreads, 6) outer(const Outer<Right, Sum> p) 
     }
 #pragma unroll
     for (int k = 0; k < kStrip; ++k) {
-      if (values[k] != Right()) atomicAdd(p.sums + entries[k], run.spike * as<Sum>(values[k]));
+      if (values[k] != Right()) atomicAdd(sums + entries[k], run.spike * as<Sum>(values[k]));
     }
   });
 }

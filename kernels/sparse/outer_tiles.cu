@@ -12,6 +12,7 @@ struct OuterTiles {
 
 struct Multiplier {
   using Fetched = u32;
+  static constexpr bool kMaySearch = false;
   Adder<f32, false> adder;
 
   __device__ void begin(u32, f32) {}

@@ -21,12 +21,21 @@ __global__ void __launch_bounds__(kThreads, IsExact ? 4 : 6) scatter(const Scatt
     i32 columns[kStrip];
     Weight weights[kStrip];
     csr.read_columns(entries, columns);
-    p.weights.read(entries, weights);
+    p.weights.of_vector(run.vector).read(entries, weights);
     const i64 first = i64(run.vector) * csr.columns;
+    // A row with more entries than there are columns repeats them, side by side if it is sorted.
+    int is_one_vector = 0;
+    if (!IsExact && __activemask() == kAllLanes && __all_sync(kAllLanes, run.length == kChunk))
+      __match_all_sync(kAllLanes, run.vector, &is_one_vector);
 #pragma unroll
     for (int k = 0; k < kStrip; ++k) {
-      if (csr.has_column(columns[k]))
-        adder.add(first + columns[k], as<Sum>(weights[k]) * run.spike);
+      Sum term = as<Sum>(weights[k]) * run.spike;
+      bool leads = true;
+      if (is_one_vector) {
+        leads = __shfl_up_sync(kAllLanes, columns[k], 1) != columns[k] || threadIdx.x % kWarp == 0;
+        if (!__all_sync(kAllLanes, leads)) term = sum_of_stretch(term, leads);
+      }
+      if (leads && csr.has_column(columns[k])) adder.add(first + columns[k], term);
     }
   });
 }

@@ -15,6 +15,7 @@ struct ScatterTiles {
 template <class Weight, class Column, class Sum, bool IsExact>
 struct Deliverer {
   using Fetched = Pack<Weight, 4>;
+  static constexpr bool kMaySearch = kSame<Column, i32> && !IsExact;
   const ScatterTiles<Weight, Column>& p;
   const Tile& tile;
   i64 first_sum;
@@ -73,6 +74,20 @@ struct Deliverer {
 
   __device__ void single(u32 entry, u32 place, Sum spike) const {
     adder.add(first_sum + place, as<Sum>(p.weights.read(entry)) * spike);
+  }
+
+  __device__ void strays(Fetched weights, Pack<i32, 4> columns, u32 which, Sum spike) const {
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+      if (which >> k & 1) add_to_column(columns.get(k), as<Sum>(weights.get(k)) * spike);
+  }
+
+  __device__ void anywhere(u32 entry, Sum spike) const {
+    add_to_column(__ldg(p.tiling.csr.indices + entry), as<Sum>(p.weights.read(entry)) * spike);
+  }
+
+  __device__ void add_to_column(i32 column, Sum term) const {
+    if (p.tiling.csr.has_column(column)) adder.add(first_sum - tile.first + column, term);
   }
 
   __device__ void add_to_result() const {

@@ -33,6 +33,7 @@ struct Tiling {
   u32 width;
   u32 parts;          // of the rows
   bool is_regrouped;  // `columns` and the weights are copies, in which each row is in order of tile
+  bool is_searched;   // there are no tile starts, and `columns` are whole
 
   // Tile starts are complemented if they are those of rows that have yet to be sorted.
   __device__ bool are_starts_true() const {
@@ -43,6 +44,26 @@ struct Tiling {
     if (piece == 0 || piece >= pieces) return csr.offset(row + (piece > 0));
     const i32 cut = __ldg(tile_starts + i64(piece - 1) * csr.rows + row);
     return min(u32(cut ^ cut >> 31), u32(csr.entries));
+  }
+
+  // Bisects a row for two columns at once. The result never falls as a column rises, whatever the
+  // row's order, so each entry belongs to one tile. In a sorted row that is its column's.
+  __device__ void search(u32 row, u32 first, u32& start, u32& end) const {
+    const u32 begin = csr.offset(row), keys[] = {first, first + width};
+    const u32 length = max(min(csr.offset(row + 1), handover(begin, kLongChunk)) - begin, 0ll);
+    const bool is_inner[] = {first > 0, first + width < csr.columns};
+    u32 below[] = {0, is_inner[1] ? 0 : length};
+    for (u32 step = length ? 1u << 31 - __clz(length) : 0; step; step /= 2) {
+      u32 found[2];
+#pragma unroll
+      for (int k = 0; k < 2; ++k) {
+        const bool exists = is_inner[k] && below[k] + step <= length;
+        found[k] = exists ? __ldg(csr.indices + (begin + below[k] + step - 1)) : ~0u;
+      }
+#pragma unroll
+      for (int k = 0; k < 2; ++k) below[k] += found[k] < keys[k] ? step : 0;
+    }
+    start = begin + below[0], end = begin + below[1];
   }
 
   // Entries that are not wanted go to spare words after the tile, which is quicker than a branch.
@@ -164,6 +185,34 @@ __device__ void visit_runs(const Tiling<Column>& p, const Tile& tile, const Run<
       u32 addresses[4];
       tile.find(columns[d], unwanted[d], addresses);
       visitor.quad(fetched[d], addresses, spikes[d]);
+      if constexpr (Visitor::kMaySearch) {
+        u32 strays = 0;
+#pragma unroll
+        for (int k = 0; k < 4; ++k)
+          strays |= u32(tile.place_of(columns[d].get(k)) >= tile.width && !(unwanted[d] >> 16 * k & 1)) << k;
+        if (strays && p.is_searched) visitor.strays(fetched[d], columns[d], strays, spikes[d]);
+      }
+    }
+  }
+}
+
+// The chunks of long rows that `search` leaves out, as in events.cuh. A block takes whole ones.
+template <class Sum, class Column, class Visitor>
+__device__ void visit_chunks(const Tiling<Column>& p, const Tile& tile, Run<Sum>* runs,
+                             const Visitor& visitor) {
+  const u32 chunks = (p.csr.entries - 1) / kLongChunk, blocks = gridDim.x / p.spikes.vectors;
+  for (u32 first = blockIdx.x / p.spikes.vectors; first < chunks; first += kThreads * blocks) {
+    const i64 chunk = first + i64(threadIdx.x) * blocks, start = (chunk + 1) * kLongChunk;
+    const i64 row = chunk < chunks ? row_holding(p.csr, start - kLongChunk, start) : -1;
+    const Sum spike = p.spikes.template at<Sum>(tile.vector, row, row >= 0 && row < p.csr.rows);
+    if (!__syncthreads_or(spike != 0)) continue;
+    const u32 end = spike != 0 ? min(p.csr.offset(row + 1), start + kLongChunk) : 0;
+    runs[threadIdx.x] = {u32(start), end, 0, spike};
+    __syncthreads();
+    for (u32 k = 0; k < min(pieces(chunks - first, blocks), kThreads); ++k) {
+#pragma unroll 4
+      for (u32 entry = runs[k].start + threadIdx.x; entry < runs[k].end; entry += kThreads)
+        visitor.anywhere(entry, runs[k].spike);
     }
   }
 }
@@ -173,10 +222,14 @@ __device__ void visit_runs(const Tiling<Column>& p, const Tile& tile, const Run<
 //   fetch(firsts, fetched)         reads what it needs for the quads that start at those entries
 //   quad(fetched, addresses, spike)
 //   single(entry, place, spike)    for the entries after the matrix's last whole quad
+// One that `kMaySearch` also takes entries outside the tile:
+//   strays(fetched, columns, which, spike)
+//   anywhere(entry, spike)
 template <class Sum, class Column, class Visitor>
 __device__ void visit_tile(const Tiling<Column>& p, const Tile& tile, Visitor& visitor) {
   __shared__ u32 rows[kThreads], spike_counts[kWarps], lengths[kWarps];
   __shared__ Run<Sum> runs[kThreads];
+  const bool is_searched = Visitor::kMaySearch && p.is_searched;
   // Rows overlap only if indptr falls, which must not multiply the work.
   u32 unvisited = pieces(p.csr.entries, 4) * 4;
   const u32 apart = 16 * p.parts * kThreads;
@@ -197,11 +250,15 @@ __device__ void visit_tile(const Tiling<Column>& p, const Tile& tile, Visitor& v
       Sum spike = 0;
       if (threadIdx.x < count) {
         const u32 row = rows[threadIdx.x];
-        start = p.start_of_piece(row, tile.index * p.pieces_per_tile);
-        end = p.start_of_piece(row, (tile.index + 1) * p.pieces_per_tile);
         spike = p.spikes.is_graded ? p.spikes.template at<Sum>(tile.vector, row) : 1;
+        if (is_searched) {
+          p.search(row, tile.first, start, end);
+        } else {
+          start = p.start_of_piece(row, tile.index * p.pieces_per_tile);
+          end = p.start_of_piece(row, (tile.index + 1) * p.pieces_per_tile);
+        }
         // Only unsorted leaves that were loaded into a sorted matrix take this slow way.
-        if (!p.are_starts_true()) {
+        if (!is_searched && !p.are_starts_true()) {
 #pragma unroll 1
           for (start = p.csr.offset(row), end = p.csr.offset(row + 1); start < end; ++start) {
             const u32 place = tile.place_of(__ldg(p.csr.indices + start));
@@ -212,7 +269,11 @@ __device__ void visit_tile(const Tiling<Column>& p, const Tile& tile, Visitor& v
 #pragma unroll 1
       for (; end > max(start, u32(p.csr.entries) & ~3u); --end) {
         const u32 place = tile.place_of(p.columns[end - 1]);
-        if (place < tile.width) visitor.single(end - 1, place, spike);
+        if (place < tile.width) {
+          visitor.single(end - 1, place, spike);
+        } else if constexpr (Visitor::kMaySearch) {
+          if (is_searched) visitor.anywhere(end - 1, spike);
+        }
       }
       if (start >= end) start = end = 0;
       const u32 padded_end = pieces(end, 4) * 4;
@@ -225,5 +286,8 @@ __device__ void visit_tile(const Tiling<Column>& p, const Tile& tile, Visitor& v
       unvisited -= max(length, padding) - padding;
       visit_runs(p, tile, runs, count, length, visitor);
     }
+  }
+  if constexpr (Visitor::kMaySearch) {
+    if (is_searched) visit_chunks(p, tile, runs, visitor);
   }
 }

@@ -130,6 +130,12 @@ __device__ inline void pin(i32 (&sums)[Fragments][4]) {
   for (int i = 0; i < 4 * Fragments; ++i) asm volatile("" : "+r"(sums[i / 4][i % 4])::"memory");
 }
 
+template <int Fragments>
+__device__ inline void pin(f32 (&sums)[Fragments][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * Fragments; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+}
+
 #define FRAGMENT(i) "+r"(sums[i][0]), "+r"(sums[i][1]), "+r"(sums[i][2]), "+r"(sums[i][3])
 #define FOUR(i) FRAGMENT(i), FRAGMENT(i + 1), FRAGMENT(i + 2), FRAGMENT(i + 3)
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
@@ -167,6 +173,22 @@ STEP(Bits, 32, "m64n256k256.s32.b1.b1.and.popc", SUMS_128, "%128, %129", "%130",
      SIXTEEN(16))
 
 #undef STEP
+#undef FRAGMENT
+#define FRAGMENT(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+// The same for floats, with the first operand in registers.
+#define STEP(Half, kind)                                                                       \
+  __device__ inline void start_step(Half, f32(&sums)[16][4], uint4 a, u64 b, u32 add) {        \
+    asm volatile("{ .reg .pred add; setp.ne.u32 add, %69, 0; "                                 \
+                 "wgmma.mma_async.sync.aligned.m64n128k16.f32." kind " {" SUMS_64              \
+                 "}, {%64, %65, %66, %67}, %68, add, 1, 1, 0; }"                               \
+                 : SIXTEEN(0)                                                                  \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(add));                  \
+  }
+
+STEP(f16, "f16.f16")
+STEP(bf16, "bf16.bf16")
+
+#undef STEP
 #undef SUMS_128
 #undef SUMS_64
 #undef SUMS_32
@@ -188,9 +210,21 @@ __device__ inline void start_multiply(i32 (&sums)[Fragments][4], u32 a, u32 b, b
   asm volatile("wgmma.commit_group.sync.aligned;");
 }
 
+// The same with a warp's 16 rows of `a` in its registers, as for `warp_multiply`.
+template <class Half, int Steps>
+__device__ inline void start_multiply(f32 (&sums)[16][4], uint4 (&a)[Steps], u32 b, bool add) {
+  pin(sums);
+#pragma unroll
+  for (uint4& x : a) asm volatile("" : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)::"memory");
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int k = 0; k < Steps; ++k) start_step(Half(), sums, a[k], describe_tile(b, 32 * k), add || k);
+  asm volatile("wgmma.commit_group.sync.aligned;");
+}
+
 // Waits for all products but the `Pending` latest.
-template <int Pending = 0, int Fragments>
-__device__ inline void finish_multiply(i32 (&sums)[Fragments][4]) {
+template <int Pending = 0, class Sum, int Fragments>
+__device__ inline void finish_multiply(Sum (&sums)[Fragments][4]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
   pin(sums);
 }

@@ -8,8 +8,10 @@ mod _native {
 
     use jax_ops::{CONSTANTS, Kernel, Nvrtc, OPERATIONS, Operation, TARGETS, Tier};
     use pyo3::{
+        buffer::PyBuffer,
         exceptions::{PyIndexError, PyRuntimeError},
         prelude::*,
+        types::PyBytes,
     };
 
     #[pymodule_export]
@@ -35,6 +37,24 @@ mod _native {
             .filter(|each| platform == "cuda" || each.cpu.is_some())
             .map(named)
             .collect()
+    }
+
+    type Words<'py> = Bound<'py, PyBytes>;
+
+    #[pyfunction]
+    fn build_k2_tree(
+        py: Python<'_>,
+        edges: PyBuffer<u32>,
+        k: u32,
+        height: u32,
+    ) -> PyResult<(Words<'_>, usize, Words<'_>)> {
+        let mut pairs = vec![[0; 2]; edges.item_count() / 2];
+        edges.copy_to_slice(py, pairs.as_flattened_mut())?;
+        let (upper, bits, leaves) = py.detach(|| jax_ops::build_k2_tree(pairs, k, height));
+        let bytes = |words: Vec<u32>| {
+            PyBytes::new(py, &Vec::from_iter(words.into_iter().flat_map(u32::to_ne_bytes)))
+        };
+        Ok((bytes(upper), bits, bytes(leaves)))
     }
 
     fn raise(error: jax_ops::Error) -> PyErr {

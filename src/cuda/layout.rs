@@ -60,6 +60,7 @@ constants! {
         ROWS = 128;
         SLOTS = 5;
     }
+    hopper_floats { OUTPUTS = 3 * 64; ROWS = 128; SLOTS = 4; }
     require {
         /// The bools of a thread.
         UNIT = 16;
@@ -90,7 +91,17 @@ constants! {
         /// Entries that a lane takes at a time.
         DEPTH = 4;
     }
-    tiles { THREADS = 1024; }
+    tiles {
+        THREADS = 1024;
+        /// Where rows are searched, a long one is shared out in chunks of this many entries.
+        LONG_CHUNK: i64 = 1 << 14;
+    }
+    small {
+        THREADS: u32 = 512;
+        /// Of rows and columns together, and of entries.
+        MOST_SIDES = 1024;
+        MOST_CELLS = 12 << 10;
+    }
     regroup {
         /// The entries that a thread takes in a round.
         IN_FLIGHT = 4;
@@ -100,6 +111,13 @@ constants! {
         THREADS = 256;
         /// Targets that a thread takes.
         DEPTH = 4;
+    }
+    k2 {
+        THREADS = 256;
+        MOST_K = 5;
+        MOST_HEIGHT = 31;
+        /// Words, whose set bits a uint16 can count.
+        SUPERBLOCK = 1024;
     }
     procedural { THREADS = 256; }
     program {

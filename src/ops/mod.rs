@@ -4,6 +4,7 @@ mod bits;
 mod encode;
 #[cfg(feature = "fault")]
 mod fault;
+mod k2;
 mod pieces;
 mod quant;
 mod require;
@@ -13,13 +14,18 @@ mod sparse;
 mod synapse;
 mod templates;
 
+pub use k2::build_k2_tree;
+
 use crate::xla::Target;
 
 pub static TARGETS: &[Target] = &[
     Target::of::<sparse::Outer>(),
     Target::of::<sparse::Multiply>(),
+    Target::of::<sparse::MultiplyMembers>(),
     Target::of::<sparse::OuterBatch>(),
     Target::of::<sparse::OuterView>(),
+    Target::of::<k2::Adjacent>(),
+    Target::of::<k2::Product>(),
     Target::of::<synapse::Delay>(),
     Target::of::<synapse::Arrivals>(),
     Target::of::<synapse::Update>(),

@@ -18,6 +18,8 @@ class Case:
     # False where the derivative is straight-through or the op computes in f32 alone, so
     # that finite differences disagree.
     has_exact_derivative: bool = True
+    # Whether it raises at run time for bad values, and so is exported only for CPU and CUDA.
+    has_checks: bool = False
 
 
 def floats(*shape):

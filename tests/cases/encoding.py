@@ -62,24 +62,28 @@ ENCODING_CASES = [
         lambda counts: jo.encode_spikes(counts, "signed_bitwise", 3),
         dense_signed_bits,
         counts,
+        has_checks=True,
     ),
     scaled_case(
         "packed round trip",
         lambda c: jo.decode_spikes(jo.encode_spikes(c, "ternary", 9, packed=True), "ternary", 35),
         lambda counts: counts,
         counts,
+        has_checks=True,
     ),
     scaled_case(
         "decode",
         lambda train: jo.decode_spikes(train, "twos_complement"),
         lambda train: -4 * train[0] + 2 * train[1] + train[2],
         lambda rng: rng.integers(0, 2, (3, 2, 5), np.int8),
+        has_checks=True,
     ),
     Case(
         "delta",
         lambda threshold, x: jo.delta_code(x, threshold) * threshold,
         dense_delta,
         draws(scalar(0.3, 0.9), floats(4, 3)),
+        has_checks=True,
     ),
     scaled_case(
         "dequantize",

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
-from tests.cases.case import Case, floats, straight_through, words
+from tests.cases.case import Case, draws, floats, integers, scaled_case, straight_through, words
 from tests.support import prepared_matrices, random_spikes, random_structure
 
 SHAPE = ROWS, COLUMNS = 6, 5
@@ -205,4 +205,21 @@ def procedural_case(name, product, weights, *shapes):
 PROCEDURAL_CASES = [
     procedural_case("batch @ procedural", left, slice(None), (3, ROWS)),
     procedural_case("shared procedural @ s", right, 0, (COLUMNS,)),
+]
+
+
+GRAPH = np.tri(*SHAPE, dtype=np.float32)[:, [2, 0, 4, 1, 3]]
+
+
+TREE = jax.tree.map(np.asarray, jo.K2Tree.from_csr(jo.CSR.fromdense(GRAPH), 2))
+
+
+TREE_CASES = [
+    Case("batch @ tree", lambda s: s @ TREE, lambda s: s @ GRAPH, draws(floats(3, ROWS))),
+    scaled_case(
+        "adjacent",
+        lambda i: TREE.adjacent(i, 2),
+        lambda i: jnp.asarray(GRAPH)[i, 2],
+        integers(0, ROWS, 4, 3),
+    ),
 ]

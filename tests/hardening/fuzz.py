@@ -129,6 +129,14 @@ def packed_train(d):
     return jo.decode_spikes(d([np.uint32], d.n, *planes, *d.batch, -(-d.m // 32)), coding, d.m)
 
 
+def tree(d):
+    """With arbitrary words in its arrays."""
+    with jax.ensure_compile_time_eval():
+        K = jo.K2Tree.from_csr(jo.CSR.fromdense(np.tri(d.m, d.n)), d.pick([2, 3, 4, 5]))
+    K = jax.tree.map(lambda x: d([x.dtype], *x.shape) if d.pick([0, 1]) else x, K)
+    return d.spikes(d.m) @ K, d.spikes(d.n) @ K.T, K.adjacent(d(INTEGERS, 9), d(INTEGERS, 9))
+
+
 CALLS = {
     "s @ W": lambda d: d.spikes(d.m) @ d.matrix(),
     "W @ s": lambda d: d.matrix() @ d(NUMBERS, d.n, *d.batch[:1]),
@@ -149,6 +157,7 @@ CALLS = {
     "LowRank": lambda d: (
         d.spikes(d.m) @ jo.LowRank(d.matrix(), d(FLOATS, d.m, 2), d(FLOATS, d.n, 2))
     ),
+    "K2Tree": tree,
     "Procedural": lambda d: (
         d.spikes(d.m)
         @ d.pick(

@@ -120,6 +120,8 @@ test_errors = raises_each(
             "the rank may be at most 65536": lambda: build((3, 65537), (2, 65537)),
             "s must have 3 values": lambda: np.ones(2) @ build(),
         },
-        TypeError: {"graph must be a jax_ops.CSR or CSC": lambda: jo.LowRank(np.eye(1), 1, 1)},
+        TypeError: {
+            "graph must be a jax_ops.CSR, CSC or K2Tree": lambda: jo.LowRank(np.eye(1), 1, 1)
+        },
     }
 )

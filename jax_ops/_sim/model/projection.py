@@ -18,6 +18,7 @@ from jax_ops._arrays import (
     to_jax,
 )
 from jax_ops._jax import eagerly
+from jax_ops._k2.graph import K2Tree
 from jax_ops._sim.model.clock import fractional_steps, steps_per_ms
 from jax_ops._sim.model.node import Node, check_finite, check_kind, static
 from jax_ops._sim.model.population import as_group
@@ -36,7 +37,8 @@ class Projection(Node):
 
     Args:
         W: `[source.size, target.size]`: a `CSR`, or a dense array, all of whose values are entries.
-            Without plasticity, also a `LowRank`, or a `Procedural`, which has one delay.
+            Without plasticity, also a `LowRank`, or a `Procedural`, which has one delay. A `K2Tree`
+            is expanded.
         synapse: Its name, which may be left out if the target has only one.
         delay: In ms, rounded to the nearest step and up from halfway: one number, a matrix with
             `W`'s structure, or an array in the order of `W.data`. The least and the default is
@@ -149,8 +151,10 @@ class Projection(Node):
 
 
 def _as_weights(W: Any) -> CSR | LowRank | Procedural:
-    if isinstance(W, LowRank) and isinstance(W.graph, CSC):
+    if isinstance(W, LowRank) and not isinstance(W.graph, CSR):
         return LowRank(W.graph.tocsr(), W.U, W.V)
+    if isinstance(W, K2Tree):
+        return W.tocsr()
     return W if isinstance(W, LowRank | Procedural) else as_matrix("W", W)
 
 

@@ -48,7 +48,7 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
     let launch = if input == I8 || is_split {
         tensor_cores::choose(shape, tier, is_forced, gpu.multiprocessors())
     } else {
-        tensor_cores::choose_for_floats(shape, input, tier, is_forced)
+        tensor_cores::choose_for_floats(shape, input, tier, is_forced, gpu.multiprocessors())
     };
     let Some(Launch { kernel, grid, ring }) = launch else {
         if arguments.k.len() > 0 {

@@ -46,6 +46,7 @@ pub struct Ring {
     pub outputs: usize,
     pub rows: usize,
     pub slots: usize,
+    pub input_bytes: usize,
 }
 
 impl Parameters {
@@ -86,13 +87,13 @@ impl Parameters {
 
 impl HopperParameters {
     pub fn new(linear: Parameters, ring: Ring, gpu: &Gpu) -> Result<Self> {
-        let map = |matrix, rows: u32, tile| {
-            gpu.map_tiles(matrix, [rows as usize, linear.width as usize], tile)
+        let map = |matrix, rows: u32, tile, bytes: usize| {
+            gpu.map_tiles(matrix, [rows as usize, linear.width as usize * bytes], tile)
         };
         Ok(Self {
-            values: map(linear.values, linear.outputs, ring.outputs)?,
-            low: map(linear.low, linear.rows, ring.rows)?,
-            high: map(linear.high, linear.rows, ring.rows)?,
+            values: map(linear.values, linear.outputs, ring.outputs, 1)?,
+            low: map(linear.low, linear.rows, ring.rows, ring.input_bytes)?,
+            high: map(linear.high, linear.rows, ring.rows, ring.input_bytes)?,
             linear,
             tile_outputs: ring.outputs as u32,
             slots: ring.slots as u32,

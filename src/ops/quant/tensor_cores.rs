@@ -5,7 +5,7 @@ use super::parameters::{HopperParameters, Parameters, Ring};
 use crate::cuda::layout::int8::BLOCK;
 use crate::cuda::layout::tensor::TILE_ALIGNMENT;
 use crate::cuda::layout::{
-    ampere_floats, ampere_stream, ampere_tiles, hopper_stream, hopper_tiles,
+    ampere_floats, ampere_stream, ampere_tiles, hopper_floats, hopper_stream, hopper_tiles,
 };
 use crate::cuda::{Grid, Kernel, Tier, source};
 use crate::dtype::DType;
@@ -15,8 +15,6 @@ const SPANS: [usize; 3] = [128, 64, 32];
 
 const FLOATS: [DType; 3] = [DType::F16, DType::BF16, DType::F32];
 const FLOATS_FROM_RESULTS: usize = 1 << 17;
-const HOPPER_TILES: Ring =
-    Ring { outputs: hopper_tiles::OUTPUTS, rows: hopper_tiles::ROWS, slots: hopper_tiles::SLOTS };
 /// More in flight than this only makes `split` wait longer for its own reads.
 const HOPPER_STREAM_BYTES: usize = 128 << 10;
 const MOST_SCALE_BYTES: usize = 64 << 10;
@@ -64,12 +62,18 @@ pub fn choose_for_floats(
     input: DType,
     tier: Tier,
     is_forced: bool,
+    processors: usize,
 ) -> Option<Launch> {
     let fits =
         shape.width.is_multiple_of(16) && (shape.groups == 1 || shape.group.is_multiple_of(16));
     let repays = is_forced || (shape.rows > 8 && shape.rows * shape.outputs >= FLOATS_FROM_RESULTS);
-    (FLOATS.contains(&input) && tier >= Tier::Ampere && fits && repays)
-        .then(|| ampere_floats(shape, input))
+    let span = SPANS[..2].iter().find(|&&x| shape.groups == 1 || shape.group.is_multiple_of(x));
+    (FLOATS.contains(&input) && tier >= Tier::Ampere && fits && repays).then(|| match span {
+        Some(&span) if tier == Tier::Hopper && input.size() == 2 => {
+            hopper_floats(shape, input, span, processors)
+        }
+        _ => ampere_floats(shape, input),
+    })
 }
 
 pub fn kernels() -> impl Iterator<Item = Kernel> {
@@ -84,7 +88,10 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
         ];
         streams.into_iter().chain(others).map(|launch| launch.kernel)
     });
-    counts.chain(floats)
+    let halves = SPANS[..2].iter().flat_map(move |&span| {
+        [DType::F16, DType::BF16].map(|input| hopper_floats(shape(1), input, span, 1).kernel)
+    });
+    counts.chain(floats).chain(halves)
 }
 
 fn ampere_stream(shape: Shape, span: usize, processors: usize) -> Launch {
@@ -158,19 +165,32 @@ fn hopper_stream(shape: Shape, span: usize, processors: usize) -> Launch {
             threads: 128 * outputs.div_ceil(64) + 32,
             shared_bytes: slots * slot_bytes + beside,
         },
-        ring: Some(Ring { outputs, rows: shape.rows, slots }),
+        ring: Some(Ring { outputs, rows: shape.rows, slots, input_bytes: 1 }),
     }
 }
 
 fn hopper_tiles(shape: Shape, span: usize, processors: usize) -> Launch {
-    let Ring { outputs, rows, slots } = HOPPER_TILES;
-    Launch {
-        kernel: kernel!(Hopper, HopperParameters, "quant/hopper_tiles.cu", "hopper_tiles", [span]),
-        grid: Grid {
-            blocks: processors.min(shape.rows.div_ceil(rows) * shape.outputs.div_ceil(outputs)),
-            threads: 128 * (outputs / 64 + 1),
-            shared_bytes: slots * ((outputs + rows) * BLOCK + BARRIER_BYTES) + TILE_ALIGNMENT,
-        },
-        ring: Some(HOPPER_TILES),
-    }
+    use hopper_tiles::{OUTPUTS, ROWS, SLOTS};
+    let kernel = kernel!(Hopper, HopperParameters, "quant/hopper_tiles.cu", "hopper_tiles", [span]);
+    let ring = Ring { outputs: OUTPUTS, rows: ROWS, slots: SLOTS, input_bytes: 1 };
+    tile_after_tile(kernel, ring, shape, processors)
+}
+
+fn hopper_floats(shape: Shape, input: DType, span: usize, processors: usize) -> Launch {
+    use hopper_floats::{OUTPUTS, ROWS, SLOTS};
+    let source = source!("quant/hopper_floats.cu");
+    let kernel = Kernel::new::<HopperParameters>(source, "hopper_floats", &[input]);
+    let ring = Ring { outputs: OUTPUTS, rows: ROWS, slots: SLOTS, input_bytes: input.size() };
+    tile_after_tile(kernel.with_sizes(&[span]).needing(Tier::Hopper), ring, shape, processors)
+}
+
+fn tile_after_tile(kernel: Kernel, ring: Ring, shape: Shape, processors: usize) -> Launch {
+    let Ring { outputs, rows, slots, input_bytes } = ring;
+    let grid = Grid {
+        blocks: processors.min(shape.rows.div_ceil(rows) * shape.outputs.div_ceil(outputs)),
+        threads: 128 * (outputs / 64 + 1),
+        shared_bytes: slots * ((outputs + rows * input_bytes) * BLOCK + BARRIER_BYTES)
+            + TILE_ALIGNMENT,
+    };
+    Launch { kernel, grid, ring: Some(ring) }
 }

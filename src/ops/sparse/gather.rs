@@ -150,11 +150,21 @@ impl CpuKernel for Gather {
             iter::zip(spikes.chunks(per_task * csr.columns), sums.chunks_mut(per_task * csr.rows));
         pool.for_each(tasks, |(spikes, sums)| {
             for (spikes, sums) in iter::zip(spikes.chunks(csr.columns), sums.chunks_mut(csr.rows)) {
-                Vector { csr, weights, spikes }.add_rows(0, all.clone(), sums);
+                add_product(csr, weights, spikes, sums);
             }
         });
         Ok(())
     }
+}
+
+/// For one vector, in one thread.
+pub fn add_product<W: Weight<A>, S: Spike<A>, A: Sum>(
+    csr: Csr,
+    weights: Weights<W>,
+    spikes: &[S],
+    sums: &mut [A],
+) {
+    Vector { csr, weights, spikes }.add_rows(0, 0..csr.indices.len(), sums);
 }
 
 /// The product with one vector of spikes.

@@ -13,6 +13,7 @@ use super::product::{Product, ShortColumns};
 use super::regroup::{self, Copies};
 use super::scatter;
 use super::scatter_tiles;
+use super::small;
 use super::spikes::SpikeBatch;
 use super::transpose::{self, Transpose};
 use crate::cuda::layout::product::NEVER;
@@ -117,10 +118,16 @@ impl Op for Multiply {
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
-        let tiles_from = call.size("tiles_from", 0..=MAX_AXIS)?;
+        let tiles_from = (call.size("tiles_from", 0..=MAX_AXIS)?, call.flag("searches")?);
+        let is_small = call.flag("is_small")?;
         let arguments = Arguments::new(call)?;
         let Arguments { by_source, by_target, busy_from, sums, scratch, bounds, digits, .. } =
             &arguments;
+        if let Some(product) = by_source.as_ref().or(by_target.as_ref()).filter(|_| is_small)
+            && small::multiply(product, by_source.is_some(), sums, gpu)?
+        {
+            return Ok(());
+        }
         let exactly = by_target.as_ref().filter(|_| digits.len() > 0);
         let exact = exactly
             .map(|product| Exact::begin(product, [sums, bounds, digits], gpu))
@@ -180,6 +187,7 @@ impl Op for Multiply {
             .chain(regroup::kernels())
             .chain(scatter_tiles::kernels())
             .chain(gather_batch::kernels())
+            .chain(small::kernels())
             .collect()
     }
 }

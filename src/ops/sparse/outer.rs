@@ -7,6 +7,7 @@ use std::{array, iter};
 use super::csr::{Csr, Structure, column};
 use super::events::{self, Events};
 use super::number::{Spike, Sum};
+use super::small;
 use super::spikes::SpikeBatch;
 use crate::cuda::{Gpu, Kernel, apply, source, twin};
 use crate::dtype::{Bool, DType, with_type};
@@ -52,7 +53,8 @@ impl<'a, Memory: Copy> Sides<'a, Memory> {
     }
 }
 
-/// The sums are updated in place. `None` if they stay as they are.
+/// The sums are updated in place. If they have several rows, each takes its share of the vectors.
+/// `None` if they stay as they are.
 fn arguments<Memory: Copy>(call: Call<Memory>) -> Result<Option<(Sides<Memory>, Output<Memory>)>> {
     let ([indices, indptr, left, right], [sums]) =
         call.buffers(["indices", "indptr", "left", "right"], ["sums"], 1)?;
@@ -63,8 +65,9 @@ fn arguments<Memory: Copy>(call: Call<Memory>) -> Result<Option<(Sides<Memory>, 
         SpikeBatch::unpacked(right)?,
         &sums,
     )?;
-    sums.expect_len(indices.len())?;
-    Ok((!sides.structure.has_no_work()).then_some((sides, sums)))
+    let (members, has_work) = (sums.vectors()?.0, !sides.structure.has_no_work());
+    ensure!(!has_work || sides.left.vectors.is_multiple_of(members), "members must be alike");
+    Ok(has_work.then_some((sides, sums)))
 }
 
 #[apply(twin)]
@@ -72,6 +75,7 @@ struct Parameters {
     events: Events,
     right: DevicePointer,
     sums: DevicePointer,
+    member_vectors: u32,
 }
 
 fn kernel(types: [DType; 3]) -> Kernel {
@@ -86,11 +90,22 @@ impl Op for Outer {
     }
 
     fn cuda(call: Call<Device>, gpu: &Gpu) -> Result<()> {
+        let is_small = call.flag("is_small")?;
         let Some((Sides { structure, left, right }, sums)) = arguments(call)? else {
             return Ok(());
         };
+        let member_vectors = (structure.vectors / sums.vectors()?.0) as u32;
+        if is_small {
+            sums.expect_len(structure.entries)?;
+            return small::outer(&structure, [left, right], &sums, gpu);
+        }
         let (events, grid) = events::plan(&structure, left, gpu);
-        let parameters = Parameters { events, right: right.buffer.pointer(), sums: sums.pointer() };
+        let parameters = Parameters {
+            events,
+            right: right.buffer.pointer(),
+            sums: sums.pointer(),
+            member_vectors,
+        };
         gpu.launch(kernel([left.dtype(), right.dtype(), sums.dtype()]), grid, &parameters)
     }
 
@@ -115,7 +130,6 @@ pub trait CpuOuter {
 
 impl Sides<'_, Host> {
     pub fn run(self, kernel: impl CpuOuter, sums: Output<Host>, pool: &Pool) -> Result<()> {
-        sums.expect_len(self.structure.entries)?;
         let (csr, left, right) = (self.structure.on_host()?, self.left.buffer, self.right.buffer);
         with_type!(sums.dtype(), A in [f32, f64] => {
             with_type!(left.dtype(), L in [Bool, A] => with_type!(right.dtype(), R in [Bool, A] => {
@@ -138,8 +152,13 @@ impl CpuOuter for ByEvents {
         sums: &mut [A],
         pool: &Pool,
     ) -> Result<()> {
-        let width = (TASK_ENTRIES / (left.len() / csr.rows)).max(LEAST_TASK_WIDTH);
-        pool.for_each(sums.chunks_mut(width).enumerate(), |(task, sums)| {
+        let vectors = left.len() / csr.rows / (sums.len() / csr.indices.len());
+        let width = (TASK_ENTRIES / vectors).max(LEAST_TASK_WIDTH);
+        let sides = iter::zip(left.chunks(vectors * csr.rows), right.chunks(vectors * csr.columns));
+        let tasks = sides.zip(sums.chunks_mut(csr.indices.len())).flat_map(|(sides, sums)| {
+            sums.chunks_mut(width).enumerate().map(move |task| (sides, task))
+        });
+        pool.for_each(Vec::from_iter(tasks).into_iter(), |((left, right), (task, sums))| {
             let first = task * width;
             for (left, right) in iter::zip(left.chunks(csr.rows), right.chunks(csr.columns)) {
                 csr.for_each_event(left, first..first + sums.len(), |spike, entries| {

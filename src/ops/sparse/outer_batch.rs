@@ -114,7 +114,7 @@ impl Op for OuterBatch {
         if events_are_rows
             && sums.dtype() == DType::F32
             && let Some((tiling, grid)) =
-                tiles::plan(&structure, left, tiled, size_of::<f32>(), tiles_from, gpu)?
+                tiles::plan(&structure, left, tiled, size_of::<f32>(), (tiles_from, false), gpu)?
         {
             let parameters =
                 TileParameters { tiling, right: right.on_device(), to: Destination::new(&sums) };

@@ -20,6 +20,8 @@ pub struct Product<'a, Memory> {
     pub short_columns: Option<ShortColumns<'a, Memory>>,
     pub spikes: SpikeBatch<'a, Memory>,
     pub sum: DType,
+    /// The matrices, whose weights lie one after another, and which share out the vectors in order.
+    pub members: usize,
 }
 
 /// The columns in fewer bytes.
@@ -39,8 +41,21 @@ impl<'a, Memory: Copy> Product<'a, Memory> {
         spikes: SpikeBatch<'a, Memory>,
         sum: DType,
     ) -> Result<Self> {
-        data.expect_either_len(1, structure.entries)?;
-        let product = Self { structure, data, positions: None, short_columns: None, spikes, sum };
+        Self::of_members(1, structure, data, spikes, sum)
+    }
+
+    #[inline(always)]
+    pub fn of_members(
+        members: usize,
+        structure: Structure<'a, Memory>,
+        data: Input<'a, Memory>,
+        spikes: SpikeBatch<'a, Memory>,
+        sum: DType,
+    ) -> Result<Self> {
+        ensure!(members > 0 && spikes.vectors.is_multiple_of(members), "members must be alike");
+        data.expect_either_len(members, members.saturating_mul(structure.entries))?;
+        let product =
+            Self { structure, data, positions: None, short_columns: None, spikes, sum, members };
         let types = product.types();
         ensure!(all_types().any(|known| known == types), "no kernel has the types {types:?}");
         Ok(product)
@@ -80,6 +95,19 @@ pub struct DeviceWeights {
     positions: DevicePointer,
     last_position: u32,
     shared: bool,
+    member_width: usize,
+    member_vectors: u32,
+}
+
+impl DeviceWeights {
+    pub const NONE: Self = Self {
+        data: DevicePointer::NULL,
+        positions: DevicePointer::NULL,
+        last_position: 0,
+        shared: false,
+        member_width: 0,
+        member_vectors: 0,
+    };
 }
 
 impl Product<'_, Device> {
@@ -88,7 +116,9 @@ impl Product<'_, Device> {
             data: self.data.pointer(),
             positions: self.positions.map_or(DevicePointer::NULL, |positions| positions.pointer()),
             last_position: u32::try_from(self.data.len() - 1).unwrap_or(u32::MAX),
-            shared: self.data.len() == 1,
+            shared: self.data.len() == self.members,
+            member_width: if self.members > 1 { self.data.len() / self.members } else { 0 },
+            member_vectors: (self.spikes.vectors / self.members) as u32,
         }
     }
 }
@@ -110,6 +140,14 @@ pub struct Placed<'a, W> {
 }
 
 impl<W: Element> Weights<'_, W> {
+    pub fn of_member(self, member: usize, members: usize) -> Self {
+        let Self::Each(all) = self else { return self };
+        match &all[member * (all.len() / members)..][..all.len() / members] {
+            &[weight] => Self::Shared(weight),
+            each => Self::Each(each),
+        }
+    }
+
     #[inline(always)]
     fn find(&self, entry: usize) -> Option<&W> {
         match self {

@@ -68,10 +68,20 @@ impl CpuKernel for OnCpu<'_> {
         }
         let entries = csr.indices.len();
         for_each_vector(spikes, csr.rows, entries, sums, pool, |_, spikes, sums| {
-            matrix.deliver(spikes, 0..entries, sums);
+            add_product(csr, weights, spikes, sums);
         });
         Ok(())
     }
+}
+
+/// For one vector, in one thread.
+pub fn add_product<W: Weight<A>, S: Spike<A>, A: Sum>(
+    csr: Csr,
+    weights: Weights<W>,
+    spikes: &[S],
+    sums: &mut [A],
+) {
+    Matrix { csr, weights }.deliver(spikes, 0..csr.indices.len(), sums);
 }
 
 struct Matrix<'a, W> {

@@ -44,7 +44,7 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
 pub fn launch(
     product: &Product<Device>,
     tile_starts: Input<Device>,
-    least_entries: usize,
+    (least_entries, searches): (usize, bool),
     to: Destination,
     transpose: Option<Transpose>,
     copies: Option<Copies>,
@@ -61,7 +61,7 @@ pub fn launch(
         product.spikes,
         [indices, tile_starts],
         bytes,
-        least_entries,
+        (least_entries, searches && to.is_exact() == 0),
         gpu,
     )?
     else {

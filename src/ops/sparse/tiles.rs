@@ -15,6 +15,9 @@ const MOST_TILE_BYTES: usize = 176 << 10;
 
 /// A run of a row in a tile must have this many entries on average.
 const LEAST_RUN: usize = 12;
+/// The same where finding the run takes a search, and the columns of a piece there.
+const LEAST_SEARCHED_RUN: usize = 32;
+const SEARCHED_PIECE: usize = 1024;
 
 // What a block spends, in the time of one entry, where one source in `ASSUMED_SILENCE` spikes.
 const ASSUMED_SILENCE: usize = 20;
@@ -33,6 +36,7 @@ pub struct Tiling {
     pub width: u32,
     parts: u32,
     is_regrouped: bool,
+    is_searched: bool,
 }
 
 impl Tiling {
@@ -59,7 +63,7 @@ fn choose(
     structure: &Structure<Device>,
     pieces: usize,
     most_width: usize,
-    least_entries: usize,
+    [least_run, least_entries]: [usize; 2],
     slots: usize,
 ) -> Option<Shape> {
     let Structure { vectors, rows, columns, entries, .. } = *structure;
@@ -75,7 +79,7 @@ fn choose(
     let run = |shape: &Shape| entries * shape.width / (rows * columns);
     shapes
         .filter(|shape| {
-            run(shape) >= LEAST_RUN
+            run(shape) >= least_run
                 && rows * run(shape) >= least_entries
                 && vectors * shape.tiles <= MAX_AXIS
         })
@@ -91,40 +95,48 @@ fn choose(
 ///
 /// `indices` are the columns, or their low 16 bits. The columns are in pieces, whose width is a
 /// power of two. For each piece but the first, `tile_starts` holds where each row reaches it.
+/// Without those, the rows may be searched.
 pub fn plan(
     structure: &Structure<Device>,
     spikes: SpikeBatch<Device>,
     [indices, tile_starts]: [Input<Device>; 2],
     column_bytes: usize,
-    least_entries: usize,
+    (least_entries, is_searched): (usize, bool),
     gpu: &Gpu,
 ) -> Result<Option<(Tiling, Grid)>> {
     let Structure { vectors, rows, columns, entries, .. } = *structure;
-    let pieces = tile_starts.len() / rows + 1;
+    let mut pieces = tile_starts.len() / rows + 1;
     indices.expect_dtype(&[DType::U16, DType::I32])?;
     indices.expect_len(entries)?;
     tile_starts.expect(DType::I32, (pieces - 1) * rows)?;
     let covered = columns.div_ceil(columns.div_ceil(pieces).next_power_of_two());
     ensure!(covered == pieces, "{columns} columns cannot be in {pieces} pieces");
+    if is_searched {
+        indices.expect_dtype(&[DType::I32])?;
+        pieces = columns.div_ceil(SEARCHED_PIECE);
+    }
+    let least_run = if is_searched { LEAST_SEARCHED_RUN } else { LEAST_RUN };
     if !(least_entries > 0 && indices.is_aligned() && (4..=MAX_AXIS).contains(&entries)) {
         return Ok(None);
     }
     let capacity = gpu.most_shared_bytes().saturating_sub(OTHER_SHARED_BYTES).min(MOST_TILE_BYTES);
     let most_width = (capacity / column_bytes).saturating_sub(64);
-    Ok(choose(structure, pieces, most_width, least_entries, gpu.multiprocessors()).map(|shape| {
-        let tiling = Tiling {
-            csr: structure.on_device(),
-            spikes: spikes.on_device(),
-            columns: indices.pointer(),
-            tile_starts: tile_starts.pointer(),
-            pieces: pieces as u32,
-            pieces_per_tile: shape.pieces_per_tile as u32,
-            width: shape.width as u32,
-            parts: shape.parts as u32,
-            is_regrouped: false,
-        };
-        let bytes = (shape.width.next_multiple_of(32) + 32) * column_bytes;
-        let grid = Grid::new(vectors * shape.tiles * shape.parts, THREADS).sharing(bytes);
-        (tiling, grid)
-    }))
+    Ok(choose(structure, pieces, most_width, [least_run, least_entries], gpu.multiprocessors())
+        .map(|shape| {
+            let tiling = Tiling {
+                csr: structure.on_device(),
+                spikes: spikes.on_device(),
+                columns: indices.pointer(),
+                tile_starts: tile_starts.pointer(),
+                pieces: pieces as u32,
+                pieces_per_tile: shape.pieces_per_tile as u32,
+                width: shape.width as u32,
+                parts: shape.parts as u32,
+                is_regrouped: false,
+                is_searched,
+            };
+            let bytes = (shape.width.next_multiple_of(32) + 32) * column_bytes;
+            let grid = Grid::new(vectors * shape.tiles * shape.parts, THREADS).sharing(bytes);
+            (tiling, grid)
+        }))
 }

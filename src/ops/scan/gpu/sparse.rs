@@ -153,8 +153,7 @@ impl Job {
             256
         });
         let threads = wanted.next_power_of_two().clamp(128, 1024);
-        let grid =
-            Grid::new(teams * blocks, threads).sharing(listed + rings);
+        let grid = Grid::new(teams * blocks, threads).sharing(listed + rings);
         let share = Share { neurons, samples, threads, place };
         fits.then(|| (groups.div_ceil(teams) * (clocks + 1000), share, grid))
     }
@@ -164,7 +163,11 @@ impl Job {
         let samples = (0..=most.ilog2()).map(|power| 1 << power);
         let pairs = samples.flat_map(|x| iter::repeat(x).zip(1..=gpu.multiprocessors()));
         let places = if is_plain { &[GLOBAL][..] } else { &[GLOBAL, LOCAL, STAGED] };
-        let knob = |x: &str| std::env::var(format!("K_{}{x}", if self.is_reversed {"B"} else {"F"})).ok().map(|x| x.parse::<usize>().unwrap()); // KNOB
+        let knob = |x: &str| {
+            std::env::var(format!("K_{}{x}", if self.is_reversed { "B" } else { "F" }))
+                .ok()
+                .map(|x| x.parse::<usize>().unwrap())
+        }; // KNOB
         let (kp, ks) = (knob("P"), knob("S")); // KNOB
         pairs
             .flat_map(|pair| iter::repeat(pair).zip(places))

@@ -15,7 +15,9 @@ use super::neurons::Neurons;
 use super::records::{self, Record, Sample, among};
 use super::rules::{Rule, Visitor};
 use super::timed::{Recording, Schedule};
-use crate::cuda::layout::engine::{CLOCK_AT, LEAST_DELAY_AT, PLACE_AT, SEED_AT, STARTS_AT, STEPS_AT};
+use crate::cuda::layout::engine::{
+    CLOCK_AT, LEAST_DELAY_AT, PLACE_AT, SEED_AT, STARTS_AT, STEPS_AT,
+};
 use crate::error::Result;
 use crate::ops::sim::arguments::{Arguments, Inputs};
 use crate::ops::sim::plan::Plan;

@@ -1,0 +1,1 @@
+"""The k2-tree, a compact form of a graph."""
