@@ -41,7 +41,8 @@ __device__ inline T max_of_lanes(T value) {
 // Sums over each stretch of lanes that starts at one that `leads`, which gets the sum.
 template <class T>
 __device__ inline T sum_of_stretch(T value, bool leads) {
-  const u32 lane = threadIdx.x % kWarp, later_leaders = __ballot_sync(kAllLanes, leads) >> lane >> 1;
+  const u32 lane = threadIdx.x % kWarp,
+            later_leaders = __ballot_sync(kAllLanes, leads) >> lane >> 1;
   const u32 stretch = later_leaders != 0 ? __ffs(later_leaders) : kWarp - lane;
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {

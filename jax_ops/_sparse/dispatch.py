@@ -43,7 +43,8 @@ _SPARE_SUMS = 7
 # The GPU holds the filter of `W @ s` in 32 KiB of shared memory.
 _MOST_FILTER_WORDS = 8192
 _BOUND_WORDS = 128 * 2
-_SMALL_FROM_VECTORS = 512
+# A matrix that fits shared memory, with a batch that repays copying it there.
+_SMALL_SIDES, _SMALL_ENTRIES, _SMALL_FROM_VECTORS = 1024, 8192, 1024
 
 
 def tiles_from(vectors: int, entries: int, are_rows_cut: bool) -> int:
@@ -55,8 +56,7 @@ def tiles_from(vectors: int, entries: int, are_rows_cut: bool) -> int:
 
 def is_small(platform: str, vectors: int, structure_size: tuple[int, int], dtype: np.dtype) -> bool:
     """Whether blocks take whole vectors. The size is rows plus columns, and entries."""
-    most = layout("small", "MOST_SIDES"), layout("small", "MOST_CELLS")
-    fits = all(size <= limit for size, limit in zip(structure_size, most, strict=True))
+    fits = structure_size[0] <= _SMALL_SIDES and structure_size[1] <= _SMALL_ENTRIES
     return platform == "cuda" and dtype == np.float32 and fits and vectors >= _SMALL_FROM_VECTORS
 
 

@@ -13,5 +13,6 @@ __global__ void __launch_bounds__(kThreads) adjacent(const Adjacent p) {
   if (pair >= p.count) return;
   const u32 row = __ldg(p.rows + pair), column = __ldg(p.columns + pair);
   u32 number;
-  p.answers[pair] = row < p.tree.rows && column < p.tree.columns && p.tree.find(row, column, 1, number);
+  p.answers[pair] =
+      row < p.tree.rows && column < p.tree.columns && p.tree.find(row, column, 1, number);
 }

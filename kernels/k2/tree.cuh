@@ -25,8 +25,10 @@ struct Tree {
     const u32 low = read_if(word < count, words + word);
     const u32 high = read_if(word + 1 < count && shift + k * k > 32, words + word + 1);
     const bool has_rank = !is_leaf && word < count;
-    const u32 before = read_if(has_rank, superblocks + word / kSuperblock) + read_if(has_rank, ranks + word);
-    return {__funnelshift_r(low, high, shift) & (1u << k * k) - 1, before + __popc(low & (1u << shift) - 1)};
+    const u32 before =
+        read_if(has_rank, superblocks + word / kSuperblock) + read_if(has_rank, ranks + word);
+    return {__funnelshift_r(low, high, shift) & (1u << k * k) - 1,
+            before + __popc(low & (1u << shift) - 1)};
   }
 
   // Goes down to the node of this side at that corner, if there is one. A side of 1 is an edge.

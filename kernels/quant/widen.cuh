@@ -8,8 +8,8 @@
 template <class Half>
 __device__ inline u32 widen_bytes(u32 word, u32 selector) {
   constexpr u32 kPower = kSame<Half, f16> ? 0x64006400 : 0x43004300;
-  const u32 bytes = __byte_perm(word, 0, selector);
-  const u32 low = (bytes & 0x007f007f) | kPower, sign = (bytes & 0x00800080) | kPower;
+  const u32 bytes = __byte_perm(word, kPower >> 8, selector);
+  const u32 low = bytes & 0xff7fff7f, sign = bytes & 0xff80ff80;
   u32 result;
   if constexpr (kSame<Half, f16>) {
     asm("sub.f16x2 %0, %1, %2;" : "=r"(result) : "r"(low), "r"(sign));

@@ -7,7 +7,7 @@
 template <class Real, int Neurons, int Samples, int Threads, u32 Place>
 struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place> {
   using Base = Block<Real, Real, Neurons, Samples, Threads, Place>;
-  using Base::kRun, Base::p, Base::IsStaged;
+  using Base::kRun, Base::p;
   static constexpr int Width = Base::Width;
   // So many neighbouring lanes share an entry, each with a run of the samples.
   static constexpr u32 kRuns = Samples / kRun;
@@ -60,7 +60,6 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place> {
       cell(rows().sums, i) = this->exists(i) ? fabs(is_needed[i]) + fabs(spikes[i]) : 0;
       if (Learns) cell(rows().spikes, i) = this->exists(i) ? spikes[i] : 0;
     }
-    if (IsStaged) stage(p.rings[p.transfers[k].ring], slot);
     __syncthreads();
 #pragma unroll 1
     for (u32 first = 0; first < Neurons; first += Threads >> lanes_log2) {
@@ -78,24 +77,6 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place> {
     Values sums;
     EACH_ELEMENT sums[i] = this->exists(i) ? cell(rows().sums, i) : 0;
     return sums;
-  }
-
-  // With zeros after it.
-  __device__ __forceinline__ void stage(const Ring& ring, u32 slot) const {
-    const u32 count = ring.targets * kRuns;
-    const Run* current = reinterpret_cast<const Run*>(this->sums_of(ring)) + slot * count;
-    __builtin_assume(__isGlobal(current));
-    Run* staged = reinterpret_cast<Run*>(this->local);
-#pragma unroll 1
-    for (u32 first = threadIdx.x; first < count; first += kDepth * Threads) {
-      Run read[kDepth];
-#pragma unroll
-      for (u32 j = 0; j < kDepth; ++j) read[j] = current[min(first + j * Threads, count - 1)];
-#pragma unroll
-      for (u32 j = 0; j < kDepth; ++j)
-        if (first + j * Threads < count) staged[first + j * Threads] = read[j];
-    }
-    if (threadIdx.x < kRuns) staged[count + threadIdx.x] = {};
   }
 
   // A bit for each.
@@ -145,8 +126,7 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place> {
     const Transfer& transfer = p.transfers[k];
     const Turn turn(p.rings[transfer.ring], slot);
     const u32 run = lane % kRuns, fired = Learns ? nonzero(rows().spikes[row][run]) : 0;
-    const Real* cells = IsStaged ? this->local : this->sums_of(p.rings[transfer.ring]);
-    const Run* ring = reinterpret_cast<const Run*>(cells) + run;
+    const Run* ring = reinterpret_cast<const Run*>(this->sums_of(p.rings[transfer.ring])) + run;
     if (Place == kGlobal) ring = pinned(ring), __builtin_assume(__isGlobal(ring));
     Run sum{};
     u32 first = entries.first + lane;
@@ -156,10 +136,8 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place> {
       const Some some = next;
       Run read[kOwn * kRuns];
 #pragma unroll
-      for (u32 j = 0; j < kOwn * kRuns; ++j) {
-        const u32 place = some.places[j / kRuns];
-        read[j] = ring[u64(neighbour(IsStaged ? min(place, turn.limit) : turn(place), j)) * kRuns];
-      }
+      for (u32 j = 0; j < kOwn * kRuns; ++j)
+        read[j] = ring[u64(neighbour(turn(some.places[j / kRuns]), j)) * kRuns];
       next = entries_from(transfer, first + kOwn * lanes, entries.end, lanes);
       // The compiler would otherwise wait for each read before the next.
       __syncwarp();

@@ -70,7 +70,8 @@ struct Pusher : Block<Real, f64, Neurons, Samples, Threads, Place> {
       f64* sums = this->sums_of(ring) + (sample * ring.slots + slot) * ring.targets;
       __builtin_assume(__isGlobal(sums));
       for (u32 target = threadIdx.x; target < ring.targets; target += Threads)
-        if (const f64 sum = staged[target]; sum != 0) atomicAdd(sums + target, sum), staged[target] = 0;
+        if (const f64 sum = staged[target]; sum != 0)
+          atomicAdd(sums + target, sum), staged[target] = 0;
     }
   }
 

@@ -1,7 +1,7 @@
 // A team of blocks takes a few samples through all steps, each block with some of their neurons.
 //
 // Neurons reach each other through rings. A team of one block may have them in shared memory, and
-// a larger one may stage there the current slot of a private ring.
+// a larger one may add up there what it sends to a private ring.
 #pragma once
 #include "generated.cuh"
 #include "scan/arrays.cuh"

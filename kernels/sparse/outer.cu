@@ -12,7 +12,8 @@ struct Outer {
 template <class Left, class Right, class Sum>
 __global__ void __launch_bounds__(kThreads, 6) outer(const Outer<Right, Sum> p) {
   const Csr& csr = p.events.csr;
-  const Soundness<Sum> soundness{csr, p.sums, csr.entries * (p.events.spikes.vectors / p.member_vectors)};
+  const Soundness<Sum> soundness{csr, p.sums,
+                                 csr.entries * (p.events.spikes.vectors / p.member_vectors)};
   for_each_event<Sum, Left>(p.events, [&](const Run<Sum>& run, const i64(&entries)[kStrip]) {
     const Right* right = p.right + i64(run.vector) * csr.columns;
     Sum* const sums = p.sums + run.vector / p.member_vectors * csr.entries;

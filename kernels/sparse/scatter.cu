@@ -10,6 +10,24 @@ struct Scatter {
   Destination to;
 };
 
+// A row with more entries than there are columns repeats them, side by side if it is sorted. The
+// first lane of each stretch then takes all its terms, and the others get no column.
+template <class Sum>
+__device__ void merge_repeats(const Run<Sum>& run, i32 (&columns)[kStrip], Sum (&terms)[kStrip]) {
+  if (__activemask() != kAllLanes || !__all_sync(kAllLanes, run.length == kChunk)) return;
+  const auto leads = [](i32 x) {
+    return __shfl_up_sync(kAllLanes, x, 1) != x || threadIdx.x % kWarp == 0;
+  };
+  if (__all_sync(kAllLanes, leads(columns[0]))) return;
+  const bool starts_vector = leads(run.vector);
+#pragma unroll
+  for (int k = 0; k < kStrip; ++k) {
+    const bool is_first = leads(columns[k]) | starts_vector;
+    terms[k] = sum_of_stretch(terms[k], is_first);
+    if (!is_first) columns[k] = -1;
+  }
+}
+
 template <class Weight, class Spike, class Sum, bool IsExact>
 __global__ void __launch_bounds__(kThreads, IsExact ? 4 : 6) scatter(const Scatter<Weight> p) {
   const Chained chained;
@@ -23,19 +41,13 @@ __global__ void __launch_bounds__(kThreads, IsExact ? 4 : 6) scatter(const Scatt
     csr.read_columns(entries, columns);
     p.weights.of_vector(run.vector).read(entries, weights);
     const i64 first = i64(run.vector) * csr.columns;
-    // A row with more entries than there are columns repeats them, side by side if it is sorted.
-    int is_one_vector = 0;
-    if (!IsExact && __activemask() == kAllLanes && __all_sync(kAllLanes, run.length == kChunk))
-      __match_all_sync(kAllLanes, run.vector, &is_one_vector);
+    Sum terms[kStrip];
+#pragma unroll
+    for (int k = 0; k < kStrip; ++k) terms[k] = as<Sum>(weights[k]) * run.spike;
+    if constexpr (!IsExact) merge_repeats(run, columns, terms);
 #pragma unroll
     for (int k = 0; k < kStrip; ++k) {
-      Sum term = as<Sum>(weights[k]) * run.spike;
-      bool leads = true;
-      if (is_one_vector) {
-        leads = __shfl_up_sync(kAllLanes, columns[k], 1) != columns[k] || threadIdx.x % kWarp == 0;
-        if (!__all_sync(kAllLanes, leads)) term = sum_of_stretch(term, leads);
-      }
-      if (leads && csr.has_column(columns[k])) adder.add(first + columns[k], term);
+      if (csr.has_column(columns[k])) adder.add(first + columns[k], terms[k]);
     }
   });
 }

@@ -98,20 +98,24 @@ struct Tile {
   __device__ u32 place_of(i32 column) const { return u32(column) - first; }
 
   // Of each column's first word. `unwanted` has 16 bits for each, since they are taken in pairs.
+  // Returns whether a wanted one, if columns are whole, lies outside the tile.
   template <class Column>
-  __device__ void find(Pack<Column, 4> columns, u64 unwanted, u32 (&addresses)[4]) const {
+  __device__ bool find(Pack<Column, 4> columns, u64 unwanted, u32 (&addresses)[4]) const {
     const u32 spare = width + threadIdx.x % kWarp;
+    u32 farthest = 0;
 #pragma unroll
     for (int k = 0; k < 4; k += 2) {
       u32 pair = __vsub2(columns.words[k / 2], first % 65536 * 0x10001);
       if constexpr (kSame<Column, i32>) {
-        pair = min(place_of(columns.get(k)), spare) | min(place_of(columns.get(k + 1)), spare)
-                                                          << 16;
+        const u32 low = place_of(columns.get(k)), high = place_of(columns.get(k + 1));
+        pair = __byte_perm(min(low, spare), min(high, spare), 0x5410);
+        farthest = __vmaxu2(farthest, pair & ~u32(unwanted >> 16 * k));
       }
       pair = __vminu2(pair | u32(unwanted >> 16 * k), spare * 0x10001);
       addresses[k] = dot_of_halves(pair, 4, address);
       addresses[k + 1] = dot_of_halves(pair, 4 << 8, address);
     }
+    return farthest >= width << 16 || u16(farthest) >= width;
   }
 };
 
@@ -183,14 +187,17 @@ __device__ void visit_runs(const Tiling<Column>& p, const Tile& tile, const Run<
     for (int d = 0; d < kDepth; ++d) {
       if (done + d * kStep >= end) break;
       u32 addresses[4];
-      tile.find(columns[d], unwanted[d], addresses);
+      const bool has_strays = tile.find(columns[d], unwanted[d], addresses);
       visitor.quad(fetched[d], addresses, spikes[d]);
       if constexpr (Visitor::kMaySearch) {
+        if (!has_strays || !p.is_searched) continue;
         u32 strays = 0;
 #pragma unroll
         for (int k = 0; k < 4; ++k)
-          strays |= u32(tile.place_of(columns[d].get(k)) >= tile.width && !(unwanted[d] >> 16 * k & 1)) << k;
-        if (strays && p.is_searched) visitor.strays(fetched[d], columns[d], strays, spikes[d]);
+          strays |=
+              u32(tile.place_of(columns[d].get(k)) >= tile.width && !(unwanted[d] >> 16 * k & 1))
+              << k;
+        visitor.strays(fetched[d], columns[d], strays, spikes[d]);
       }
     }
   }

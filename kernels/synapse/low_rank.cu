@@ -12,8 +12,9 @@ struct LowRank {
 };
 
 template <class Spike, class Sum>
-__global__ void __launch_bounds__(kThreads, K_BLOCKS) low_rank(const LowRank<Sum> p) {
-  constexpr int kWidth = K_BYTES / sizeof(Sum);
+__global__ void __launch_bounds__(kThreads, 3) low_rank(const LowRank<Sum> p) {
+  // A whole sector of each row of factors is read at once.
+  constexpr int kWidth = 32 / sizeof(Sum);
   using Factors = Pack<Sum, kWidth>;
   const Csr& csr = p.events.csr;
   const Soundness<Sum> soundness{csr, p.sums, i64(p.events.spikes.vectors) * csr.columns};

@@ -176,13 +176,14 @@ STEP(Bits, 32, "m64n256k256.s32.b1.b1.and.popc", SUMS_128, "%128, %129", "%130",
 #undef FRAGMENT
 #define FRAGMENT(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 // The same for floats, with the first operand in registers.
-#define STEP(Half, kind)                                                                       \
-  __device__ inline void start_step(Half, f32(&sums)[16][4], uint4 a, u64 b, u32 add) {        \
-    asm volatile("{ .reg .pred add; setp.ne.u32 add, %69, 0; "                                 \
-                 "wgmma.mma_async.sync.aligned.m64n128k16.f32." kind " {" SUMS_64              \
-                 "}, {%64, %65, %66, %67}, %68, add, 1, 1, 0; }"                               \
-                 : SIXTEEN(0)                                                                  \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(add));                  \
+#define STEP(Half, kind)                                                                \
+  __device__ inline void start_step(Half, f32(&sums)[16][4], uint4 a, u64 b, u32 add) { \
+    asm volatile(                                                                       \
+        "{ .reg .pred add; setp.ne.u32 add, %69, 0; "                                   \
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32." kind " {" SUMS_64                \
+        "}, {%64, %65, %66, %67}, %68, add, 1, 1, 0; }"                                 \
+        : SIXTEEN(0)                                                                    \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(add));                    \
   }
 
 STEP(f16, "f16.f16")
@@ -218,7 +219,8 @@ __device__ inline void start_multiply(f32 (&sums)[16][4], uint4 (&a)[Steps], u32
   for (uint4& x : a) asm volatile("" : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)::"memory");
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int k = 0; k < Steps; ++k) start_step(Half(), sums, a[k], describe_tile(b, 32 * k), add || k);
+  for (int k = 0; k < Steps; ++k)
+    start_step(Half(), sums, a[k], describe_tile(b, 32 * k), add || k);
   asm volatile("wgmma.commit_group.sync.aligned;");
 }
 

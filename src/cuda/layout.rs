@@ -96,12 +96,7 @@ constants! {
         /// Where rows are searched, a long one is shared out in chunks of this many entries.
         LONG_CHUNK: i64 = 1 << 14;
     }
-    small {
-        THREADS: u32 = 512;
-        /// Of rows and columns together, and of entries.
-        MOST_SIDES = 1024;
-        MOST_CELLS = 12 << 10;
-    }
+    small { THREADS: u32 = 1024; }
     regroup {
         /// The entries that a thread takes in a round.
         IN_FLIGHT = 4;

@@ -114,16 +114,6 @@ impl Nvrtc {
         let suffix = if kernel.tier == Tier::Hopper { "a" } else { "" };
         let architecture = format!("--gpu-architecture=sm_{capability}{suffix}");
         let options = [&architecture, "--std=c++17"].map(c_string);
-        let knob = |x: &str, y: &str| {
-            c_string(&format!("-DK_{x}={}", std::env::var(format!("K_{x}")).unwrap_or(y.into())))
-        }; // KNOB
-        let options = [
-            options[0].clone(),
-            options[1].clone(),
-            knob("BYTES", "16"),
-            knob("BLOCKS", "4"),
-            knob("A", "0"),
-        ]; // KNOB
 
         // SAFETY: the program is live, and the strings outlive the calls.
         let status = unsafe {

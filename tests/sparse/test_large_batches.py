@@ -24,7 +24,7 @@ def whole_numbers(rng, lengths, columns, is_sorted=True, dtype=np.float32):
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int8])
 @pytest.mark.parametrize(("columns", "batch"), [(70_001, 2), (70_001, 19), (900, 3)])
 def test_tiles_find_their_entries_in_rows_of_any_length(rng, columns, batch, dtype, is_sorted):
-    lengths = np.r_[rng.integers(0, 3000, 1200), 0, 0, 1, 16_385, 200_000, 40_000, 2]
+    lengths = np.r_[rng.integers(0, 3000, 1300), 0, 0, 1, 16_385, 200_000, 40_000, 2]
     lengths[-1] += (1 - lengths.sum()) % 4 + 2
     W, expected = whole_numbers(rng, lengths, columns, is_sorted, dtype)
     s = (rng.random((batch, len(lengths))) < 0.3) * rng.integers(1, 3, (batch, len(lengths)))
@@ -57,9 +57,9 @@ def test_a_small_matrix_and_a_large_batch(rng, shape, kind):
 
 
 def test_silent_sources_of_a_small_matrix_add_nothing_through_nan():
-    W, s = jo.CSR.fromdense([[np.nan, 1.0], [2.0, 3.0]]), np.tile([[0.0, 1.0]], (600, 1))
-    assert_equal(s @ W, [[2, 3]] * 600)
-    assert_equal(s @ W.T, [[1, 3]] * 600)
+    W, s = jo.CSR.fromdense([[np.nan, 1.0], [2.0, 3.0]]), np.tile([[0.0, 1.0]], (1100, 1))
+    assert_equal(s @ W, [[2, 3]] * 1100)
+    assert_equal(s @ W.T, [[1, 3]] * 1100)
 
 
 @pytest.mark.parametrize("product", [lambda s, W: s @ W, lambda s, W: s @ W.T], ids=["s W", "W s"])

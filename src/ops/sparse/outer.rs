@@ -95,9 +95,8 @@ impl Op for Outer {
             return Ok(());
         };
         let member_vectors = (structure.vectors / sums.vectors()?.0) as u32;
-        if is_small {
-            sums.expect_len(structure.entries)?;
-            return small::outer(&structure, [left, right], &sums, gpu);
+        if is_small && small::outer(&structure, [left, right], &sums, gpu)? {
+            return Ok(());
         }
         let (events, grid) = events::plan(&structure, left, gpu);
         let parameters = Parameters {

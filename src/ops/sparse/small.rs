@@ -3,15 +3,14 @@
 use super::csr::{DeviceCsr, Structure};
 use super::product::{DeviceWeights, Product, all_types};
 use super::spikes::{DeviceSpikeBatch, SpikeBatch};
-use crate::cuda::layout::small::{MOST_CELLS, MOST_SIDES, THREADS};
+use crate::cuda::layout::small::THREADS;
 use crate::cuda::{Gpu, Grid, Kernel, apply, source, twin};
 use crate::dtype::DType;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::xla::{Device, DevicePointer, Output};
 
 const WARP: usize = 32;
-const WARPS: usize = THREADS / WARP;
-const OUTER_BLOCKS_PER_MULTIPROCESSOR: usize = 4;
+const OUTER_BLOCKS_PER_MULTIPROCESSOR: usize = 2;
 
 #[apply(twin)]
 struct Parameters {
@@ -34,21 +33,26 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
     products.chain([kernel("outer_small", DType::F32)])
 }
 
-fn parameters(
-    structure: &Structure<Device>,
-    weights: DeviceWeights,
-    [spikes, right]: [SpikeBatch<Device>; 2],
+/// Returns false, and does nothing, if the matrix and so many `cells` do not fit shared memory.
+fn launch(
+    kernel: Kernel,
+    [blocks, cells]: [usize; 2],
+    (structure, weights): (&Structure<Device>, DeviceWeights),
+    sides: [SpikeBatch<Device>; 2],
     sums: &Output<Device>,
-) -> Result<Parameters> {
+    gpu: &Gpu,
+) -> Result<bool> {
     sums.expect_dtype(&[DType::F32])?;
-    let is_small =
-        structure.rows + structure.columns <= MOST_SIDES && structure.entries <= MOST_CELLS;
-    ensure!(is_small, "the matrix is not small");
-    let (csr, spikes, right) = (structure.on_device(), spikes.on_device(), right.on_device());
-    Ok(Parameters { csr, weights, spikes, right, sums: sums.pointer(), count: sums.len() })
+    let bytes = (2 * structure.entries + structure.rows + 1 + cells) * size_of::<f32>();
+    if bytes > gpu.most_shared_bytes() {
+        return Ok(false);
+    }
+    let (csr, [spikes, right]) = (structure.on_device(), sides.map(|x| x.on_device()));
+    let parameters =
+        Parameters { csr, weights, spikes, right, sums: sums.pointer(), count: sums.len() };
+    gpu.launch(kernel, Grid::new(blocks, THREADS).sharing(bytes), &parameters).map(|()| true)
 }
 
-/// Returns false, and does nothing, if this GPU has too little shared memory.
 pub fn multiply(
     product: &Product<Device>,
     is_by_source: bool,
@@ -56,16 +60,13 @@ pub fn multiply(
     gpu: &Gpu,
 ) -> Result<bool> {
     let Structure { vectors, rows, columns, .. } = product.structure;
-    let (name, each, cells) = match is_by_source {
-        true => ("scatter_small", WARPS, WARPS * columns),
-        false => ("gather_small", WARP, (WARP + 1) * (rows + columns + 1)),
+    let (name, cells) = match is_by_source {
+        true => ("scatter_small", WARP * (columns + 1)),
+        false => ("gather_small", (WARP + 1) * (rows + columns + 1)),
     };
-    let grid = Grid::new(vectors.div_ceil(each), THREADS).sharing(cells * size_of::<f32>());
-    if grid.shared_bytes > gpu.most_shared_bytes() {
-        return Ok(false);
-    }
-    let parameters = parameters(&product.structure, product.weights(), [product.spikes; 2], sums)?;
-    gpu.launch(kernel(name, product.data.dtype()), grid, &parameters).map(|()| true)
+    let (kernel, matrix) =
+        (kernel(name, product.data.dtype()), (&product.structure, product.weights()));
+    launch(kernel, [vectors.div_ceil(WARP), cells], matrix, [product.spikes; 2], sums, gpu)
 }
 
 pub fn outer(
@@ -73,10 +74,16 @@ pub fn outer(
     sides: [SpikeBatch<Device>; 2],
     sums: &Output<Device>,
     gpu: &Gpu,
-) -> Result<()> {
+) -> Result<bool> {
+    sums.expect_len(structure.entries)?;
     let most = gpu.multiprocessors() * OUTER_BLOCKS_PER_MULTIPROCESSOR;
-    let grid = Grid::new(structure.vectors.div_ceil(WARPS).min(most), THREADS);
-    let parameters = parameters(structure, DeviceWeights::NONE, sides, sums)?;
-    let bytes = structure.entries * size_of::<f32>();
-    gpu.launch(kernel("outer_small", DType::F32), grid.sharing(bytes), &parameters)
+    let sizes = [structure.vectors.div_ceil(WARP).min(most), WARP * (structure.columns + 1)];
+    launch(
+        kernel("outer_small", DType::F32),
+        sizes,
+        (structure, DeviceWeights::NONE),
+        sides,
+        sums,
+        gpu,
+    )
 }

@@ -115,7 +115,12 @@ pub fn plan(
         indices.expect_dtype(&[DType::I32])?;
         pieces = columns.div_ceil(SEARCHED_PIECE);
     }
-    let least_run = if is_searched { LEAST_SEARCHED_RUN } else { LEAST_RUN };
+    // With few vectors, nothing hides the wait for a search.
+    let least_run = if is_searched {
+        LEAST_SEARCHED_RUN.max(4 * LEAST_SEARCHED_RUN / vectors)
+    } else {
+        LEAST_RUN
+    };
     if !(least_entries > 0 && indices.is_aligned() && (4..=MAX_AXIS).contains(&entries)) {
         return Ok(None);
     }

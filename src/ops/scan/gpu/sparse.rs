@@ -87,7 +87,7 @@ struct Job {
     /// Of one sample in all rings, and those that one step may reach.
     places: usize,
     read: usize,
-    /// Those of the widest ring's slot and one more, if all rings are private.
+    /// Those of the widest ring's slot, if all rings are private.
     staged: Option<usize>,
     /// The bytes of a place, and of a weight.
     bytes: usize,
@@ -99,7 +99,7 @@ impl Job {
     fn shared_places(&self, place: usize) -> Option<usize> {
         match place {
             LOCAL => Some(self.places),
-            STAGED => self.staged,
+            STAGED => self.staged.filter(|_| !self.is_reversed),
             _ => Some(0),
         }
     }
@@ -127,7 +127,7 @@ impl Job {
 
         let entries = self.entries / blocks;
         let hundredths = match (self.is_reversed, place != GLOBAL) {
-            (true, true) => 15 + 3 * samples,
+            (true, true) => 15 + 5 * samples,
             (true, false) => {
                 let is_cached = self.read * samples * self.bytes <= CACHED_BYTES;
                 15 + (samples * self.bytes).div_ceil(32) * if is_cached { 40 } else { 110 }
@@ -163,15 +163,8 @@ impl Job {
         let samples = (0..=most.ilog2()).map(|power| 1 << power);
         let pairs = samples.flat_map(|x| iter::repeat(x).zip(1..=gpu.multiprocessors()));
         let places = if is_plain { &[GLOBAL][..] } else { &[GLOBAL, LOCAL, STAGED] };
-        let knob = |x: &str| {
-            std::env::var(format!("K_{}{x}", if self.is_reversed { "B" } else { "F" }))
-                .ok()
-                .map(|x| x.parse::<usize>().unwrap())
-        }; // KNOB
-        let (kp, ks) = (knob("P"), knob("S")); // KNOB
         pairs
             .flat_map(|pair| iter::repeat(pair).zip(places))
-            .filter(|((s, _), p)| kp.is_none_or(|x| x == **p) && ks.is_none_or(|x| x == *s)) // KNOB
             .filter_map(|((samples, blocks), &place)| self.cost(samples, blocks, place, gpu))
             .min_by_key(|x| x.0)
     }
@@ -194,7 +187,7 @@ pub fn run(arguments: &Arguments<Device>, is_plain: bool, gpu: &Gpu) -> Result<(
         staged: wiring
             .rings
             .iter()
-            .try_fold(0, |most, ring| ring.is_private.then(|| most.max(ring.targets + 1))),
+            .try_fold(0, |most, ring| ring.is_private.then(|| most.max(ring.targets))),
         bytes: if wiring.is_reversed { real.size() } else { size_of::<f64>() },
         real: real.size(),
         is_reversed: wiring.is_reversed,
@@ -267,9 +260,12 @@ pub fn kernels() -> Vec<Kernel> {
     for (real, kinds) in DType::REALS.into_iter().flat_map(|real| directions.map(|x| (real, x))) {
         let is_reversed = kinds[0] == Kind::Put;
         let generated = sample(real.cuda_name(), kinds, is_reversed);
-        for (samples, place) in
-            [(1, LOCAL), (2, GLOBAL), (8, STAGED), (MOST_SAMPLES * 4 / real.size(), GLOBAL)]
-        {
+        for (samples, place) in [
+            (1, LOCAL),
+            (2, GLOBAL),
+            (8, if is_reversed { LOCAL } else { STAGED }),
+            (MOST_SAMPLES * 4 / real.size(), GLOBAL),
+        ] {
             let share = Share { neurons: 40, samples, threads: 256, place };
             kernels.push(share.kernel(real, is_reversed, generated));
         }
