@@ -46,7 +46,8 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks
 
 docs: $(INSTALLED)
-	$(BIN)/python -m docs.make_reference
+	$(INSTALL) "mkdocs<2" mkdocstrings-python markdown-pycon
+	$(BIN)/mkdocs build --strict
 
 # The wheel is built from the sdist. Zig links it against an old glibc, with no container.
 dist:

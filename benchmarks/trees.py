@@ -19,9 +19,8 @@ STEPS, ACTIVE, PAIRS = 20, 0.01, 100_000
 
 @jax.jit
 def _products(graph: Any, spikes: jax.Array) -> jax.Array:
-    return lax.scan(lambda y, s: (y + s @ graph, None), np.zeros(graph.shape[1], np.int32), spikes)[
-        0
-    ]
+    zeros = jax.numpy.zeros(graph.shape[1], np.int32)
+    return lax.scan(lambda y, s: (y + s @ graph, None), zeros, spikes)[0]
 
 
 @jax.jit

@@ -1,7 +1,8 @@
 """Stimulates some neurons of a connectome, and plots how the activity spreads.
 
-FILE holds a square matrix whose rows are the presynaptic neurons: Matrix Market (.mtx, .mtx.gz or
-.mtx.bz2), or SciPy's sparse .npz. Negative weights inhibit.
+FILE is a table of edges (.csv, .tsv, .txt or .parquet, perhaps with .gz), whose first two columns
+are the presynaptic and the postsynaptic id. Or it holds a square matrix whose rows are presynaptic:
+Matrix Market (.mtx, .mtx.gz or .mtx.bz2), or SciPy's sparse .npz. Negative weights inhibit.
 
 Each neuron's inputs are scaled so that their sizes sum to 1. It integrates them with a leak, fires
 above the threshold, and then rests for a few steps. A spike takes one step to arrive.
@@ -32,6 +33,8 @@ RETAINED = 0.8  # of the potential, at each step
 REFRACTORY_STEPS = 3
 MOST_NEURONS = 50_000_000
 MOST_RECORDED = 2_000_000_000  # neurons x steps
+
+TABLES = {".csv", ".tsv", ".txt", ".parquet", ".pq"}
 
 # What follows the row and the column on a line of each kind of Matrix Market file.
 VALUES = {
@@ -65,6 +68,18 @@ def read_matrix_market(path: Path) -> Any:
     return scipy.io.mmread(io.BytesIO(text), spmatrix=False)
 
 
+def read_table(path: Path, weight: str | None) -> tuple[jo.CSR, jo.Edges]:
+    edges = jo.io.read_edges(path)
+    numbers = [name for name, values in edges.columns.items() if values.dtype.kind in "iuf"]
+    if weight is None and len(edges.columns) > 1 and len(numbers) != 1:
+        raise ValueError(f"give --weight, one of its columns {list(edges.columns)}")
+    return edges.matrix(weight or next(iter(numbers or edges.columns), None)), edges
+
+
+def is_table(path: Path) -> bool:
+    return not TABLES.isdisjoint(suffix.lower() for suffix in path.suffixes[-2:])
+
+
 def load(path: Path, transpose: bool = False) -> jo.CSR:
     with path.open("rb") as file:
         is_npz = file.peek().startswith(b"PK")
@@ -74,7 +89,10 @@ def load(path: Path, transpose: bool = False) -> jo.CSR:
     if not 0 < matrix.shape[0] <= MOST_NEURONS:
         raise ValueError(f"it must have 1 to {MOST_NEURONS:,} neurons, got {matrix.shape[0]:,}")
     build = jo.CSR.from_scipy_sparse if scipy.sparse.issparse(matrix) else jo.CSR.fromdense
-    W = build(matrix)
+    return oriented(build(matrix), transpose)
+
+
+def oriented(W: jo.CSR, transpose: bool) -> jo.CSR:
     if not jnp.isfinite(W.data).all():
         raise ValueError("some weights are NaN or infinite")
     W = W.with_data(W.data.astype(jnp.float32))
@@ -85,14 +103,20 @@ def parse(parser: argparse.ArgumentParser, plot: str) -> tuple[argparse.Namespac
     """The command line, with the arguments that any script on a connectome has, and the matrix."""
     parser.add_argument("file", type=Path, metavar="FILE")
     parser.add_argument("--transpose", action="store_true", help="the columns are presynaptic")
+    parser.add_argument("--weight", help="a table's column of weights, if it has several")
     parser.add_argument("--plot", type=Path, default=Path(plot))
     args = parser.parse_args()
     if not args.plot.parent.is_dir():
         parser.error(f"--plot: there is no folder {args.plot.parent}")
     try:
-        return args, load(args.file, args.transpose)
+        if not is_table(args.file):
+            args.edges = None
+            return args, load(args.file, args.transpose)
+        W, args.edges = read_table(args.file, args.weight)
+        return args, oriented(W, args.transpose)
     except UNREADABLE as error:
-        parser.error(f"cannot read {args.file} as Matrix Market or SciPy .npz: {error}")
+        kind = "a table of edges" if is_table(args.file) else "Matrix Market or SciPy .npz"
+        parser.error(f"cannot read {args.file} as {kind}: {error}")
 
 
 def input_gains(W: jo.CSR) -> jax.Array:
@@ -148,8 +172,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument(
-        "--stimulate", type=int, nargs="+", metavar="NEURON",
-        help="counted from 0 (default: the 1%% with the most output)",
+        "--stimulate", nargs="+", metavar="NEURON",
+        help="a table's ids, or else counted from 0 (default: the 1%% with the most output)",
     )  # fmt: skip
     parser.add_argument("--threshold", type=float, default=0.25, help="(default: %(default)s)")
     parser.add_argument("--steps", type=int, default=60, help="(default: %(default)s)")
@@ -163,8 +187,12 @@ def main() -> None:
     if args.stimulate is None:
         output = np.asarray(W @ np.ones(neurons, bool))
         args.stimulate = np.argsort(-output, kind="stable")[: max(1, neurons // 100)]
-    elif not all(0 <= neuron < neurons for neuron in args.stimulate):
-        parser.error(f"--stimulate takes neurons from 0 to {neurons - 1}")
+    else:
+        names = (np.arange(neurons) if args.edges is None else args.edges.ids).astype(str)
+        if unknown := np.setdiff1d(args.stimulate, names).tolist():
+            kind = f"neurons from 0 to {neurons - 1}" if args.edges is None else "the table's ids"
+            parser.error(f"--stimulate takes {kind}, not {unknown[0]}")
+        args.stimulate = np.isin(names, args.stimulate)
     stimulated = np.zeros(neurons, bool)
     stimulated[args.stimulate] = True
 

@@ -3,8 +3,12 @@
 from jax_ops import _installation  # noqa: F401
 
 # isort: split
+from importlib import import_module
+from types import ModuleType
+
 from jax_ops import connect, parallel, sim
 from jax_ops import io as io  # Not in `__all__`, where `import *` would hide the standard `io`.
+from jax_ops import nir as nir  # Likewise.
 from jax_ops._bits.linear import binary_linear
 from jax_ops._bits.matmul import bit_matmul
 from jax_ops._bits.pack import pack_bits, unpack_bits
@@ -79,3 +83,10 @@ __all__ = [
     "update_on_post",
     "update_on_pre",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The layers import their frameworks, which are optional."""
+    if name in ("equinox", "nnx"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

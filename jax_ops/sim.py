@@ -1,6 +1,7 @@
 """Simulates whole networks in one kernel. Times are in ms, and rates in Hz."""
 
 from jax_ops._sim.chunks import Interrupted
+from jax_ops._sim.exporting import to_neo, to_pandas
 from jax_ops._sim.model.clock import Clock
 from jax_ops._sim.model.inputs import Constant, Noise, Poisson, Silence, Timed
 from jax_ops._sim.model.neurons import (
@@ -83,6 +84,8 @@ __all__ = [
     "plot_raster",
     "plot_rate",
     "spike_times",
+    "to_neo",
+    "to_pandas",
 ]
 
 # Pickles name the classes by their public path.

@@ -1,5 +1,6 @@
 """The examples in docstrings and in the manual run."""
 
+import ast
 import doctest
 import re
 from pathlib import Path
@@ -9,30 +10,33 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as jo
-from docs import make_reference
 from tests.support import assert_close, assert_equal
 
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_reference_is_what_the_docstrings_say():
-    assert make_reference.PAGE.read_text() == make_reference.reference(), "run `make docs`"
-
-
-def test_the_examples_of_the_reference(tmp_path, monkeypatch):
+def test_the_examples_of_docstrings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"jax": jax, "jnp": jnp}
-    for module in make_reference.MODULES:
-        names |= make_reference.public(module)
-    text = make_reference.reference().replace("```", "")
-    test = doctest.DocTestParser().get_doctest(text, names, "api.md", None, 0)
-    failed, attempted = doctest.DocTestRunner().run(test)
-    in_source = sum(path.read_text().count(">>> ") for path in ROOT.glob("jax_ops/**/*.py"))
-    assert (failed, attempted) == (0, in_source)
+    for module in jo, jo.connect, jo.sim, jo.parallel, jo.io:
+        names |= {name: getattr(module, name) for name in module.__all__}
+    runner, sources = (
+        doctest.DocTestRunner(),
+        {p: p.read_text() for p in ROOT.glob("jax_ops/**/*.py")},
+    )
+    for path, source in sources.items():
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                text = ast.get_docstring(node) or ""
+                runner.run(
+                    doctest.DocTestParser().get_doctest(text, dict(names), path.name, None, 0)
+                )
+    assert (runner.failures, runner.tries) == (0, sum(x.count(">>> ") for x in sources.values()))
 
 
-def test_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+def test_links_into_the_manual_lead_somewhere():
+    """`make docs` checks those within it."""
+    for page in ROOT.glob("*.md"):
         for name, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
@@ -42,16 +46,58 @@ def test_links_lead_somewhere():
                 assert anchor in anchors, (page.name, name, anchor)
 
 
-def run_examples(page, count=1, only="", **names):
+def run_examples(page, count=1, only="", skip=0, **names):
     blocks = [text.split("```")[0] for text in (ROOT / page).read_text().split("```python")[1:]]
-    for block in [block for block in blocks if only in block][:count]:
+    for block in [block for block in blocks if only in block][skip:][:count]:
         exec(block, names)
     return names
 
 
-def test_readme_example():
-    names = run_examples("README.md")
-    assert_equal(names["spikes"] @ names["W"], [0, 2.5, 1])
+def test_readme_examples():
+    names = run_examples("README.md", 3)
+    assert names["gradient"].any() and 5 < names["counts"].mean() < 100
+    assert_equal(names["arrivals"], [0, 2.5, 1])
+
+
+def tutorial(name, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    names = run_examples(f"docs/tutorials/{name}.md", None)
+    names["plt"].close(names["figure"])
+    assert (folder / f"{name}.png").stat().st_size
+    return names
+
+
+def test_training_tutorial(tmp_path, monkeypatch):
+    assert tutorial("train", tmp_path, monkeypatch)["accuracy"] > 0.9
+
+
+def test_simulation_tutorial(tmp_path, monkeypatch):
+    names = tutorial("simulate", tmp_path, monkeypatch)
+    assert 15 < names["rates"].min() < names["rates"].max() < 30
+    given = {name: names[name] for name in ("jax", "sim", "network", "cells")}
+    key = jax.random.key(0)
+    counts = run_examples("docs/distributed.md", **given, key=key)["counts"]
+    assert counts.shape == (4000,) and counts.all()
+
+
+def test_connectome_tutorial(tmp_path, monkeypatch):
+    fired = np.asarray(tutorial("connectome", tmp_path, monkeypatch)["spikes"].values.unpack())
+    assert np.all(np.diff(fired.reshape(-1, 5, 100).any(2).argmax(0)) > 0)
+
+
+def test_layers_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = 1.0 * jax.random.bernoulli(key := jax.random.key(0), 0.5, (20, 2, 100))
+    names = run_examples("docs/layers.md", 2, jax=jax, jo=jo, key=key, spikes=x)
+    assert names["potentials"].any()
+    assert_close(names["loaded"](x), names["potentials"], 1e-4)
+
+
+def test_k2_tree_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = {"W": jo.CSR.fromdense(np.tri(8)), "sources": 1, "targets": 0, "s": np.ones(8, bool)}
+    names = run_examples("docs/sparse.md", only="K2Tree", jo=jo, **given)
+    assert_equal(names["arrivals"], np.arange(8, 0, -1))
 
 
 def test_scan_example():
@@ -67,10 +113,6 @@ def test_synapses_example():
     start = names["W"], names["ring"], jnp.linspace(0, 1, 200), jnp.zeros(200)
     (W, *_), spikes = jax.lax.scan(names["advance"], start, jnp.arange(100))
     assert spikes.any(axis=0).all() and (W.data != names["W"].data).any()
-
-
-def test_simulation_example():
-    assert 15 < run_examples("docs/simulation.md")["counts"].mean() < 30
 
 
 def test_rule_examples():
@@ -126,6 +168,8 @@ def test_recordings_example(tmp_path, monkeypatch, capsys):
 def test_distributed_examples():
     W, spikes = jo.CSR.fromdense([[0.0, 2.0], [3.0, 0.0]]), jnp.ones((4, 2), bool)
     given = {"jax": jax, "jnp": jnp, "jo": jo, "W": W, "spikes": spikes, "v": [1.5, 0.5]}
-    names = run_examples("docs/distributed.md", 3, **given, f=lambda s: s @ W, args=[spikes])
+    names = run_examples(
+        "docs/distributed.md", 3, skip=1, **given, f=lambda s: s @ W, args=[spikes]
+    )
     assert_equal(names["gradient"], [16, 24])
     assert_equal(names["v"], [0, 2.5])

@@ -132,6 +132,16 @@ def test_connectome_files(tmp_path, name, write):
 HEADER = b"%%MatrixMarket matrix coordinate real general\n"
 
 
+@pytest.mark.parametrize("header", ["pre;post;count", "pre;post;region;count"])
+def test_connectome_as_a_table_of_long_ids(tmp_path, monkeypatch, capsys, header):
+    a, b, c = (720575940600000001 + k for k in range(3))
+    rows = [f"{i};{j};{'left;' * header.count('region')}4" for i, j in [(c, a), (b, c)]]
+    (path := tmp_path / "a.csv").write_text("\n".join([header, *rows]))
+    options = "--stimulate", c, "--plot", tmp_path / "a.png"
+    printed = run_example(connectome, monkeypatch, capsys, path, *options)
+    assert "3 neurons, 2 connections, total weight 8" in printed and "1 reached 2" in printed
+
+
 def test_connectome_file_as_an_editor_saves_it(tmp_path):
     text = b"\xef\xbb\xbf" + HEADER + b"%\n\n2 2 2\n 1\t2  -1.5E1\n\n2 1 .5 "
     (tmp_path / "a.mtx").write_bytes(text.replace(b"\n", b"\r\n"))

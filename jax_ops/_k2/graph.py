@@ -137,7 +137,8 @@ class K2Tree(Matrix):
 
     def _load(self, saved: dict[str, Any]) -> None:
         is_transposed = saved.pop("is_transposed")
-        tree = with_ranks(**saved | {x: np.asarray(saved[x]) for x in ("upper", "leaves")})
+        saved |= {x: np.asarray(saved[x]) for x in ("upper", "leaves")}
+        tree = with_ranks(**saved)
         vars(self).update(_tree=jax.device_put(tree), _is_transposed=is_transposed)
 
     def __repr__(self) -> str:

@@ -80,9 +80,10 @@ def scan(
 
 def _traced(f: Step, init: Any, xs: Any, *options: Any) -> tuple[Any, Any]:
     """By `lax.scan` itself, so that types are promoted and errors are raised in the same way."""
-    return jax.make_jaxpr(lambda init, xs: lax.scan(f, init, xs, *options), return_shape=True)(
-        init, xs
-    )
+    # It hashes the step, and the method of an Equinox module is a pytree of arrays.
+    step = f if jax.tree_util.all_leaves([f]) else lambda carry, x: f(carry, x)
+    trace = jax.make_jaxpr(lambda init, xs: lax.scan(step, init, xs, *options), return_shape=True)
+    return trace(init, xs)
 
 
 def _plan(equation: Any, checkpoint: int | str | None) -> tuple[Split, int] | str:

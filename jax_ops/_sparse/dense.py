@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jax_ops._arrays import MAX_AXIS
-from jax_ops._sparse.matrix import CSR
+from jax_ops._sparse.matrix import CSC, CSR
 
 
 def _is_dense(value: Any) -> bool:
@@ -30,7 +30,7 @@ def as_matrix(name: str, value: Any) -> CSR:
     )
 
 
-def as_entries(name: str, values: Any, W: CSR) -> Any:
+def as_entries(name: str, values: Any, W: CSR | CSC) -> Any:
     """A dense array becomes a matrix, if `W` can have come from one. Anything else stays."""
     is_like = _is_dense(values) and values.shape == W.shape and values.size == W.nnz
     return as_matrix(name, values) if is_like else values

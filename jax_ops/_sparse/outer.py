@@ -54,7 +54,8 @@ def of_members(
         platform, vectors, entries, structure.index
     ):
         return None
-    return _one_by_one(structure, *unfused(platform, left, right), dtype, members=left.shape[:1])
+    left, right = unfused(platform, left, right)
+    return _one_by_one(structure, left, right, dtype, members=left.shape[:1])
 
 
 def _one_by_one(

@@ -170,7 +170,8 @@ class _OnTree(_Factors):
     def __call__(self, spikes: jax.Array, sums: jax.Array | None, dtype: np.dtype) -> jax.Array:
         given = spikes, self.near.astype(dtype), self.far.astype(dtype), self.graph
         slopes = jax.checkpoint(_by_rank)(*given)
-        return total([sums, tied(_by_rank(*given, skips_zeros=True), slopes)])
+        product = tied(_by_rank(*given, skips_zeros=True), slopes)
+        return product if sums is None else sums + product
 
 
 @jax.tree_util.register_dataclass

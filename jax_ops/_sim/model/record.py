@@ -27,6 +27,7 @@ class Record(Node):
         rows: Of those of the run.
         every: The steps from one of those to the next.
         is_raster: Whether it is of `Spikes`.
+        variable: What a `Trace` or `Weights` has recorded.
 
     >>> source = SpikeSource("source", 9, times=[0.5, 2.0, 3.5], ids=[7, 4, 7])
     >>> network = Network([source], dt=0.5)
@@ -42,6 +43,7 @@ class Record(Node):
     every: int = static()
     is_raster: bool = static()
     dt: float = static()
+    variable: str | None = static(default=None)
 
     @property
     def ids(self) -> np.ndarray:
@@ -103,4 +105,5 @@ def with_labels(probe: Probe, values: Any, clock: Any, dt: float) -> Record | No
     size = values.shape[-1]
     columns = Group(probe.projection, 0, size) if isinstance(probe, Weights) else probe.group
     rows = None if isinstance(probe, Counts) else range(values.shape[0])
-    return Record(values, clock, columns, rows, stride_of(probe), isinstance(probe, Spikes), dt)
+    is_raster, variable = isinstance(probe, Spikes), getattr(probe, "variable", None)
+    return Record(values, clock, columns, rows, stride_of(probe), is_raster, dt, variable)

@@ -44,7 +44,7 @@ def cut(network: Circuit, ranges: Ranges, connect: Connect | None) -> Cuts:
     if not places:
         raise ValueError("the mesh has no device of this process")
     with shards.in_host_memory():
-        found = [
+        found: list[Any] = [
             _spread(network, ranges, dict.fromkeys(places, _stored(each)), False)
             for each in network.projections
         ]
@@ -57,7 +57,7 @@ def cut(network: Circuit, ranges: Ranges, connect: Connect | None) -> Cuts:
                 found.append(
                     _spread(network, ranges, dict(zip(places, versions, strict=True)), True)
                 )
-    outlines, parts, entries, delays = ([x[k] for x in found] for k in range(4))
+    outlines, parts, entries, delays = (list[Any](x[k] for x in found) for k in range(4))
     return Cuts(outlines, parts, entries, min(delays, default=MAX_DELAY_STEPS))
 
 

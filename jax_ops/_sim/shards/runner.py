@@ -91,7 +91,8 @@ def _wired(outline: Circuit, shards: Shards, resolution: Resolution) -> Any:
             total = hash_of(weights, own, own < entries[each.name])
             origins[each.name] = lax.psum(total, shards.ranges.axis) | 1
         # A rule's parameters come from its outline and its part in each call.
-        wirings = [x and x._replace(rule=None) for x in indexes_of(network, resolution).wirings]
+        whole: list[Any] = indexes_of(network, resolution).wirings
+        wirings = [x and x._replace(rule=None) for x in whole]
         return jax.tree.map(lambda x: jnp.asarray(x)[None], wirings), origins
 
     return shards.ranges.on_each(wire, (P(), shards.specs()), (P(shards.ranges.axis), P()))(

@@ -1,0 +1,1 @@
+"""Spiking layers, apart from the framework that holds their parameters."""
