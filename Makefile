@@ -46,7 +46,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks
 
 docs: $(INSTALLED)
-	$(INSTALL) "mkdocs<2" mkdocstrings-python markdown-pycon
+	$(INSTALL) "mkdocs<2" mkdocstrings-python markdown-pycon "pymdown-extensions<11"
 	$(BIN)/mkdocs build --strict
 
 # The wheel is built from the sdist. Zig links it against an old glibc, with no container.

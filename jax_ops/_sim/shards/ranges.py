@@ -38,8 +38,14 @@ class Ranges:
         return jax.device_put(tree, jax.tree.map(lambda x: NamedSharding(self.mesh, x), specs))
 
     def on_each(self, function: Any, in_specs: Any, out_specs: Any) -> Any:
+        def on_device(*given: Any) -> Any:
+            # The compiler of jax 0.11 crashes if an empty operand is used, and
+            # without the jit, constants would become operands.
+            own = jax.tree.map(lambda x: x if jnp.size(x) else jnp.zeros_like(x), given)
+            return jax.jit(function)(*own)
+
         return jax.shard_map(
-            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+            on_device, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
 
     # The rest is for the function that runs on each device.
