@@ -48,3 +48,9 @@ def beside(values: Any, like: Any) -> np.ndarray:
     """In the dtype of an array, and with as many axes."""
     array = np.asarray(values, like.dtype)
     return array.reshape((1,) * (like.ndim - array.ndim) + array.shape) if array.ndim else array
+
+
+def broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    return len(shape) <= len(to) and all(
+        a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False)
+    )

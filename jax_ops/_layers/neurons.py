@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._arrays import real_dtype
-from jax_ops._layers.constant import Constant, beside
+from jax_ops._layers.constant import Constant, beside, broadcasts
 from jax_ops._pickling import Pickled
 from jax_ops._surrogate import Surrogate, slope_at, spike
 
@@ -33,7 +33,7 @@ class Cell(Pickled):
 
     def start(self, x: jax.Array) -> tuple[jax.Array, ...]:
         for name, value in vars(self).items():
-            if isinstance(value, Constant) and not _broadcasts(value.shape, x.shape):
+            if isinstance(value, Constant) and not broadcasts(value.shape, x.shape):
                 raise ValueError(f"{name} has shape {value.shape}, but a step has shape {x.shape}")
         return (jnp.zeros_like(x, real_dtype(x.dtype)),) * (1 + bool(self.tau_adaptation))
 
@@ -53,9 +53,3 @@ class Cell(Pickled):
         if self.tau_adaptation:
             after.append(beside(decay_of(self.tau_adaptation), v) * state[1] + fired)
         return tuple(after), fired.astype(x.dtype)
-
-
-def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
-    return len(shape) <= len(to) and all(
-        a in (1, b) for a, b in zip(shape[::-1], to[::-1], strict=False)
-    )

@@ -1,7 +1,7 @@
 """From a NIR graph to a `Model`."""
 
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import replace
 from graphlib import TopologicalSorter
 from typing import Any
@@ -10,9 +10,9 @@ import numpy as np
 
 from jax_ops._arrays import as_array, as_floats, check_range
 from jax_ops._io.layout import as_path
-from jax_ops._layers.constant import Constant
+from jax_ops._layers.constant import Constant, broadcasts
 from jax_ops._nir.model import Model
-from jax_ops._nir.nodes import FIELDS, Node
+from jax_ops._nir.nodes import FIELDS, Node, output_shape
 
 Edge = tuple[str, str]
 
@@ -57,6 +57,7 @@ def load(path_or_graph: Any, dt: float) -> Model:
         except (TypeError, ValueError) as error:
             raise ValueError(f"the {type(node).__name__} {name!r} is not valid: {error}") from None
         parameters |= {name: trained} if trained else {}
+    nodes = _broadcast(nodes, edges, inputs, parameters)
     model = Model(parameters, step, _in_order(nodes, edges, inputs), inputs, outputs)
     model._shapes()
     return model
@@ -136,11 +137,9 @@ def _option(name: str, value: Any) -> Any:
 def _in_order(
     nodes: dict[str, Node], edges: list[Edge], inputs: tuple[str, ...]
 ) -> tuple[Node, ...]:
-    targets, fed = defaultdict(list), {*inputs, *(b for _, b in edges)}
+    targets, fed = _targets(edges), {*inputs, *(b for _, b in edges)}
     if unfed := nodes.keys() - fed:
         raise ValueError(f"no edge leads to {min(unfed)!r}")
-    for a, b in sorted(edges):
-        targets[a].append(b)
     late = list[Edge]()
     while cycle := _first_cycle(targets, [*inputs, *sorted(nodes)]):
         closing = [
@@ -161,6 +160,29 @@ def _in_order(
         replace(nodes[name], sources=tuple(sources[name]), late_sources=tuple(late_sources[name]))
         for name in TopologicalSorter(sources).static_order()
     )
+
+
+def _broadcast(
+    nodes: dict[str, Node], edges: list[Edge], inputs: tuple[str, ...], parameters: dict[str, Any]
+) -> dict[str, Node]:
+    """Fields may be shared by a node's neurons, which then take the shape of their input."""
+    targets, reached = _targets(edges), dict[str, Node]()
+    waiting = deque((name, nodes[name].shape or ()) for name in inputs)
+    while waiting:
+        name, given = waiting.popleft()
+        if name not in reached:
+            is_shared = (node := nodes[name]).constants and broadcasts(node.shape or (), given)
+            reached[name] = replace(node, shape=given) if is_shared else node
+            shape = output_shape(reached[name], parameters.get(name, {}), given)
+            waiting.extend((target, shape) for target in targets[name])
+    return nodes | reached
+
+
+def _targets(edges: list[Edge]) -> dict[str, list[str]]:
+    targets = defaultdict(list)
+    for a, b in sorted(edges):
+        targets[a].append(b)
+    return targets
 
 
 def _first_cycle(targets: dict[str, list[str]], roots: list[str]) -> list[str]:

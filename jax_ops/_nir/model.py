@@ -68,15 +68,11 @@ class Model(Pickled):
             name = node.name
             terms = [*map(outputs.__getitem__, node.sources), *map(lasts.get, node.late_sources)]
             terms += [given[name].astype(dtype)] if name in given else []
-            try:
+            with nodes.blamed(node):
                 if len(shapes := {x.shape[1:] for x in terms}) > 1:
                     raise ValueError(f"it gets several shapes, {sorted(shapes)}")
                 own = self.parameters.get(name, {}), before[name], reduce(add, terms)
                 after[name], outputs[name] = nodes.step(node, *own, now, self.dt)
-            except (TypeError, ValueError) as error:
-                raise ValueError(
-                    f"the {node.kind} {name!r} does not fit its graph: {error}"
-                ) from None
         return (after, {name: outputs[name] for name in lasts}, now + 1), outputs
 
     def _given(self, x: Any, axes: str) -> Arrays:

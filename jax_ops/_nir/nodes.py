@@ -1,6 +1,8 @@
 """What each kind of node does in a step. Arrays have a first axis over the batch."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +75,21 @@ class Node(Pickled):
         return steps.astype(np.int32)
 
 
+@contextmanager
+def blamed(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the {node.kind} {node.name!r} does not fit its graph: {error}") from None
+
+
+def output_shape(node: Node, trained: Arrays, given: tuple[int, ...]) -> tuple[int, ...]:
+    if node.shape is not None:
+        return node.shape
+    with blamed(node):
+        return jax.eval_shape(lambda: _stateless(node, trained, jnp.zeros((1, *given)))).shape[1:]
+
+
 def start(node: Node, batch: int, dtype: np.dtype, dt: float) -> Arrays:
     if node.kind == "Delay":
         steps = node.delay_steps(dt)
@@ -102,8 +119,12 @@ def step(
         return {}, spike(x - beside(node.values["threshold"], x))
     if node.is_neuron:
         return _neuron(node.values, state, x, dt)
+    return {}, _stateless(node, trained, x)
+
+
+def _stateless(node: Node, trained: Arrays, x: jax.Array) -> jax.Array:
     weights = {name: array.astype(x.dtype) for name, array in trained.items()}
-    return {}, _STATELESS[node.kind](x, **weights, **dict(node.options))
+    return _STATELESS[node.kind](x, **weights, **dict(node.options))
 
 
 def _neuron(

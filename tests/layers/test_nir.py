@@ -127,6 +127,19 @@ def test_a_nested_cycle_of_two_neurons_takes_one_step(tmp_path, order):
         assert y["output"].ravel().tolist() == [1, 0, 1, 0, 1] and y["copy"].all()
 
 
+@pytest.mark.parametrize("shared", [(), (1,), (2, 1)])
+def test_fields_may_be_shared_by_neurons(rng, x64, tmp_path, shared):
+    tau, scale = rng.uniform(2, 5, shared), rng.normal(size=(2, 3))
+    nodes = nir.Scale(scale), nir.LI(tau, tau + 0, tau * 0), nir.Delay(tau * 0 + 1)
+    x, v, expected = rng.normal(size=(6, 4, 2, 3)), np.zeros((4, 2, 3)), []
+    for current in x:
+        expected.append(v)
+        v = v - v / tau + scale * current
+    model = jo.nir.load(chain(*nodes, shape=[2, 3]), 1)
+    for each in model, through_a_file(jo.nir.dump(model, 1), tmp_path, 1):
+        assert_close(each(x), np.stack(expected), 1e-12)
+
+
 def test_dumped_layers_give_their_own_outputs(rng, x64, tmp_path):
     W = jo.CSR.fromdense(rng.normal(size=(6, 5)) * (rng.random((6, 5)) < 0.6))
     linear = eqx.nn.Linear(5, 3, key=jax.random.key(0))
@@ -178,6 +191,7 @@ test_errors = raises_each(
             "dt is 0": lambda: jo.nir.load("graph.nir", 0),
             "tau[0] is 0": lambda: loaded(nir.LI(*np.zeros((3, 2)))),
             "'0' does not fit its graph": lambda: loaded(nir.Linear(np.eye(3))),
+            "takes shape (3,)": lambda: loaded(nir.LI(*np.ones((3, 3)))),
             "has no neuron": lambda: loaded(nir.Linear(np.eye(2)), edges=[("0", "0")]),
             "no such node": lambda: loaded(edges=[("input", "lost")]),
             "must have shape (steps, batch, 2)": lambda: loaded()(np.ones((5, 2))),
