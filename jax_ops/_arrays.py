@@ -271,3 +271,8 @@ def to_jax(name: str, array: AnyArray, dtype: Any = None) -> jax.Array:
         # Unlike `jnp.asarray`, this compiles nothing for a new shape.
         return jax.device_put(np.array(array, dtype))
     return jnp.asarray(array, dtype)
+
+
+def with_new_empties(tree: Any) -> Any:
+    """The compiler of jax 0.11 crashes if an empty operand of a `shard_map` is used."""
+    return jax.tree.map(lambda x: x if jnp.size(x) else jnp.zeros_like(x), tree)

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from jax_ops._arrays import is_concrete, is_traced, is_within
+from jax_ops._arrays import is_concrete, is_traced, is_within, with_new_empties
 from jax_ops._jax import eagerly
 from jax_ops._require import require
 from jax_ops._sim import engine, gradient, stepping
@@ -64,6 +64,8 @@ class Runner:
             check_layout(state, layout)
             check_refinements(state)
             self._fitting.add(kind)
+        if any(is_traced(x) and not x.size for x in leaves):
+            state = with_new_empties(state)
         return with_own_weights(network, state, self._origins)
 
     def step(self, state: State, currents: dict[str, Any]) -> tuple[State, stepping.Fired]:

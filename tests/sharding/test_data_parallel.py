@@ -291,3 +291,19 @@ def test_a_network_is_built_and_run_in_shard_map_under_a_mesh(kind):
         sharded = jax.shard_map(counts, in_specs=P("data"), out_specs=P("data"))
         assert_equal(jax.jit(sharded)(placed(drives, mesh, "data")), expected)
     assert expected.any()
+
+
+@pytest.mark.parametrize("has_steps", [False, True])
+def test_states_pass_through_shard_map(has_steps):
+    cells = sim.Population("cells", 40, sim.LIF())
+    link = sim.Projection(cells, cells, jo.connect.fixed_outdegree(jax.random.key(0), (40, 40), 4))
+    network = sim.Network([cells], [link], [sim.Poisson(cells, 9000, 1.0)])
+    advance = jax.vmap(network.step if has_steps else lambda state: network.run(state, 30))
+    states, mesh = (
+        jax.vmap(network.init)(jax.random.split(jax.random.key(0), 4)),
+        mesh_of(data=4),
+    )
+    sharded = jax.shard_map(advance, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    got, expected = (f(states)[0].variables["cells"]["v"] for f in (jax.jit(sharded), advance))
+    assert_close(got, expected)
+    assert np.ptp(expected, axis=0).any()

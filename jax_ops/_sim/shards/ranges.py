@@ -10,6 +10,8 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_ops._arrays import with_new_empties
+
 
 @dataclass(frozen=True)
 class Ranges:
@@ -39,10 +41,8 @@ class Ranges:
 
     def on_each(self, function: Any, in_specs: Any, out_specs: Any) -> Any:
         def on_device(*given: Any) -> Any:
-            # The compiler of jax 0.11 crashes if an empty operand is used, and
-            # without the jit, constants would become operands.
-            own = jax.tree.map(lambda x: x if jnp.size(x) else jnp.zeros_like(x), given)
-            return jax.jit(function)(*own)
+            # Without the jit, empty constants would become operands.
+            return jax.jit(function)(*with_new_empties(given))
 
         return jax.shard_map(
             on_device, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
