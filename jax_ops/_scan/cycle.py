@@ -13,6 +13,7 @@ from jax_ops._native import layout
 from jax_ops._program.adjoint import adjoint
 from jax_ops._scan.linear import linear, with_derivatives_of
 from jax_ops._scan.loop import Arrays, Operands, Results, Step, Wiring, cut, looped
+from jax_ops._scan.mapping import joins_rows
 from jax_ops._scan.needs import needs
 from jax_ops._scan.recurrence import recurrence
 from jax_ops._scan.scalar import NotElementwise, ScalarForm, Whole, scalar_form
@@ -229,6 +230,8 @@ class Cycle:
         return sums + gradients + d_state + d_xs + _chosen(d_rings, active.rings)
 
     def _outer(self, left: jax.Array, right: jax.Array, like: jax.Array) -> jax.Array:
+        if joins_rows(left, right):
+            left, right = (lax.collapse(x, 0, -1) for x in (left, right))
         axes, precision = range(left.ndim - 1), "highest" if self.wiring.is_exact else "default"
         numbers = (tuple(axes),) * 2, ((), ())
         return lax.dot_general(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ops._jax import Literal, literal_value, part_of, with_weak_type
-from jax_ops._scan import hoisting, packing
+from jax_ops._scan import hoisting, mapping, packing
 from jax_ops._scan.chunks import LEAST_CHUNK, even_chunk, in_chunks
 from jax_ops._scan.loop import Arrays, Operands
 from jax_ops._scan.splitting import DELAYED, LOOP, MAPPED, Part, Split
@@ -109,9 +109,16 @@ def _run_part(
     if part.how == DELAYED:
         (later,) = jax.vmap(lambda x: part.step(parameters, state, x)[0], axis_size=steps)(xs)
         return [later[-1]], [jnp.concatenate([state[0][None], later[:-1]])][: len(part.outputs)]
+
+    def mapped(parameters: Arrays, xs: Arrays) -> Arrays:
+        if not mapping.joins_rows(*xs, *parameters):
+            return jax.vmap(partial(part.step, parameters, []), axis_size=steps)(xs)[1]
+        fixed = dict(zip(part.parameters, parameters, strict=True))
+        stacks = dict(zip(part.inputs, xs, strict=True))
+        stacks = mapping.mapped(closed, part.equations, fixed, stacks, steps)
+        return [stacks[x] for x in part.outputs]
+
     if part.is_layer and xs[0].size * xs[0].dtype.itemsize >= packing.LEAST_BYTES:
-        layer = jax.vmap(
-            lambda weights, spikes: part.step([weights], [], [spikes])[1][0], (None, 0)
-        )
-        return [], [packing.keeping_bits(layer)(*parameters, *xs)]
-    return jax.vmap(partial(part.step, parameters, []), axis_size=steps)(xs)
+        layer = packing.keeping_bits(lambda weights, spikes: mapped([weights], [spikes])[0])
+        return [], [layer(*parameters, *xs)]
+    return [], mapped(parameters, xs)

@@ -134,3 +134,29 @@ def test_the_cells_of_flax(rng, name):
     h, xs = jnp.zeros((3, 7)), np.float32(rng.normal(size=(4, 3, 5)))
     cell, step = getattr(nnx, name)(5, 7, rngs=nnx.Rngs(0)), lambda cell, *x: cell(*x)
     assert_cell_is_fused(nnx.grad, cell, step, h if name == "GRUCell" else (h, h), xs)
+
+
+@pytest.mark.parametrize(
+    "formula", ["i,io->o", "bi,oi->bo", "aib,pio->abpo", "i,i->", "bi,bio->bo", "ai,aio->o"]
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_products_on_no_cycle_keep_their_axes(rng, formula, order):
+    sizes, (names, result) = {"a": 2, "b": 3, "i": 4, "o": 5, "p": 6}, formula.split("->")
+    of_x, of_w = names.split(",")
+    summed = [k for k in of_x if k not in result]
+    batched = [k for k in of_x if k in of_w and k in result]
+    numbers = [
+        [[own.index(k) for k in some] for own in (of_x, of_w)][::order]
+        for some in (summed, batched)
+    ]
+    xs = np.float32(rng.normal(size=[7, *map(sizes.get, of_x)]))
+    W = np.float32(rng.normal(size=[*map(sizes.get, of_w)]))
+
+    def results(scan):
+        product = lambda x, W: lax.dot_general(*(x, W)[::order], numbers)
+        ys, pull = jax.vjp(
+            lambda xs, W: scan(lambda _, x: (None, product(x, W)), None, xs)[1], xs, W
+        )
+        return ys, *pull(jnp.cos(ys))
+
+    assert_near(results(jo.scan), results(lax.scan), 1e-5)
