@@ -199,6 +199,19 @@ def test_random_numbers_are_those_of_jax(rng):
     assert_equal(got[1], poisson(expected, means))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_stretches_with_a_mean_of_zero_count_nothing(rng, x64, dtype):
+    key, means = jnp.uint32([5, 6]), np.zeros(1001, dtype)
+    means[[0, 200, 255, 256, 1000]], means[600:700] = 9, rng.uniform(0, 9, 100)
+    compiler = Compiler(PLATFORM, "it")
+    counts = compiled_poisson(compiler, compiler.random(3), Fixed(jnp.asarray(means), True))
+    program = compiler.finish([], [compiler.call(lambda x: 2 * x + 1, counts)])
+    results = [jax.ShapeDtypeStruct((2, 1001), dtype)]
+    (got,) = run(program.described, [key, *program.scalars, *program.rows], results)
+    words = jnp.stack([random_words(key, 3, jnp.uint32([t, 0]), 1001) for t in range(2)])
+    assert_equal(got, 2 * poisson(words, jnp.asarray(means)) + 1)
+
+
 @pytest.mark.parametrize(
     "instruction",
     [

@@ -156,19 +156,28 @@ impl Body<'_> {
             Plain::Arithmetic(op) => {
                 self.assembler.arithmetic(op, to, a, b);
                 if let Arithmetic::Min | Arithmetic::Max = op {
-                    self.assembler.compare(Comparison::Unordered, a, Operand::Vector(a));
-                    self.assembler.blend(to, to, Operand::Vector(a));
+                    self.assembler.compare(
+                        Comparison::Unordered,
+                        MASK_VECTOR,
+                        a,
+                        Operand::Vector(a),
+                    );
+                    self.assembler.blend(to, MASK_VECTOR, to, Operand::Vector(a));
                 }
             }
             Plain::Comparison(comparison) => {
-                self.assembler.compare(comparison, a, b);
-                self.assembler.load_where(to, self.at(ALL_SET));
+                self.assembler.compare(comparison, to, a, b);
+                self.assembler.keep_comparison(to, self.at(ALL_SET));
             }
             _ => {
-                // As a float, a mask is zero or NaN.
-                self.assembler.compare(Comparison::Unequal, a, self.at(ZERO));
+                let is_usable = self.assembler.vectors == Vectors::Avx && a != SPARE[0];
+                let mask = if is_usable { a } else { MASK_VECTOR };
+                if !is_usable {
+                    // As a float, a mask is zero or NaN.
+                    self.assembler.compare(Comparison::Unequal, mask, a, self.at(ZERO));
+                }
                 let otherwise = self.in_vector(operands[2]);
-                self.assembler.blend(to, otherwise, b);
+                self.assembler.blend(to, mask, otherwise, b);
             }
         }
     }

@@ -28,8 +28,32 @@ pub struct Compiled {
     schedule: Schedule,
     register_bytes: usize,
     loops: Option<Loops>,
-    /// Streams that go only to a Poisson count, and the input that is its mean.
-    means: Vec<(u32, usize)>,
+    /// For each pass.
+    counts: Vec<Option<Count>>,
+}
+
+/// A Poisson count that alone takes the random words of a pass, and whose mean is an input.
+#[derive(Clone, Copy)]
+struct Count {
+    mean: Value,
+    /// Its pass, if those from the words to there serve nothing else.
+    pass: Option<usize>,
+}
+
+impl Count {
+    fn of(program: &Program, schedule: &Schedule, first: usize) -> Option<Self> {
+        let Work::Random(stream) = schedule.passes[first].work else { return None };
+        let Source::Input(k) = program.poisson_mean(stream)? else { return None };
+        let (mean, mut last_use) = (schedule.written + k, first);
+        let pass = schedule.passes.iter().enumerate().skip(first).find_map(|(number, pass)| {
+            if let Work::Poisson = pass.work {
+                return Some((last_use <= number && pass.operands[0] == mean).then_some(number));
+            }
+            last_use = last_use.max(schedule.last_uses[pass.result]);
+            None
+        });
+        Some(Self { mean, pass: pass.flatten() })
+    }
 }
 
 impl Compiled {
@@ -42,15 +66,8 @@ impl Compiled {
         let register_bytes = BLOCK * schedule.widest();
         let vectors = vectors.filter(|vectors| vectors.is_available());
         let loops = vectors.and_then(|vectors| Loops::new(&schedule, register_bytes, vectors));
-        let mean = |pass: &Pass| match pass.work {
-            Work::Random(stream) => match program.poisson_mean(stream)? {
-                Source::Input(k) => Some((stream, schedule.written + k)),
-                _ => None,
-            },
-            _ => None,
-        };
-        let means = schedule.passes.iter().filter_map(mean).collect();
-        Ok(Self { schedule, register_bytes, loops, means })
+        let counts = (0..schedule.passes.len()).map(|k| Count::of(program, &schedule, k)).collect();
+        Ok(Self { schedule, register_bytes, loops, counts })
     }
 }
 
@@ -103,7 +120,7 @@ impl<'a> Interpreter<'a> {
     /// `arrays` must be the schedule's, with no other use of those that it writes, and `wanted`
     /// at most a block.
     unsafe fn run_passes(&mut self, counter: Counter, wanted: usize) {
-        let Compiled { schedule, register_bytes, loops, means } = self.compiled;
+        let Compiled { schedule, register_bytes, loops, counts } = self.compiled;
         let (registers, mut next) = (cast_slice_mut::<_, u8>(&mut self.registers).as_mut_ptr(), 0);
         let address = |value: Value| match schedule.places[value] {
             Place::Constant(k) | Place::Register(k) => registers.wrapping_add(k * register_bytes),
@@ -118,6 +135,18 @@ impl<'a> Interpreter<'a> {
                 next = after;
                 continue;
             }
+            // SAFETY: an input is a whole block, and nothing writes it.
+            let means = counts[next].map(|Count { mean, .. }| unsafe {
+                slice::from_raw_parts(address(mean), BLOCK * schedule.widths[mean])
+            });
+            let is_undriven = || {
+                vectorized_widely(
+                    #[inline(always)]
+                    || means.is_some_and(random::is_zero),
+                )
+            };
+            let skipped = counts[next].and_then(|count| count.pass).filter(|_| is_undriven());
+            let result = skipped.map_or(result, |pass| schedule.passes[pass].result);
             let is_whole = matches!(work, Work::Random(_) | Work::Poisson);
             let count = if is_whole { BLOCK } else { wanted.next_multiple_of(STRIDE) };
             let bytes = |value: Value| count * schedule.widths[value];
@@ -134,24 +163,15 @@ impl<'a> Interpreter<'a> {
                 _ => vectorized_widely(
                     #[inline(always)]
                     || match (work, schedule.widths[result]) {
-                        (Work::Random(stream), _) => {
-                            let own = means.iter().find(|own| own.0 == stream).map(|&(_, k)| {
-                                // SAFETY: an input is a whole block, and nothing writes it.
-                                unsafe {
-                                    slice::from_raw_parts(
-                                        self.arrays[k].0,
-                                        BLOCK * schedule.widths[k],
-                                    )
-                                }
-                            });
-                            random::words(counter, stream, own, out)
-                        }
+                        (_, 4) if skipped.is_some() => random::no_events::<f32>(out),
+                        _ if skipped.is_some() => random::no_events::<f64>(out),
+                        (Work::Random(stream), _) => random::words(counter, stream, means, out),
                         (_, 4) => random::poisson::<f32>(operands, out),
                         _ => random::poisson::<f64>(operands, out),
                     },
                 ),
             }
-            next += 1;
+            next = skipped.unwrap_or(next) + 1;
         }
     }
 }

@@ -1,5 +1,8 @@
 //! The random numbers of `jax_ops/_program/random.py`.
 
+use std::hint::black_box;
+use std::iter;
+
 use bytemuck::{from_bytes, from_bytes_mut};
 
 use crate::program::block::{BLOCK, Block};
@@ -18,6 +21,11 @@ pub struct Counter {
     pub first: usize,
 }
 
+#[inline(always)]
+pub fn is_zero(bytes: &[u8]) -> bool {
+    bytes.iter().fold(0, |any, &byte| any | byte) == 0
+}
+
 /// If they are for Poisson counts of these `means`, words that cannot matter may be any.
 #[inline(always)]
 pub fn words(
@@ -26,19 +34,36 @@ pub fn words(
     means: Option<&[u8]>,
     out: &mut [u8],
 ) {
+    const PAIRS: usize = BLOCK / 2;
     const PARTS: usize = 4;
     let key = [key[0].wrapping_add((step >> 32) as u32), key[1].wrapping_add(stream)];
-    for (k, part) in
-        from_bytes_mut::<[[[u32; 2]; BLOCK / 2 / PARTS]; PARTS]>(out).iter_mut().enumerate()
-    {
-        let means = means.map(|all| &all[k * all.len() / PARTS..][..all.len() / PARTS]);
-        if means.is_some_and(|own| own.iter().fold(0, |any, &byte| any | byte) == 0) {
-            continue;
-        }
-        for (words, pair) in part.iter_mut().zip(first / 2 + k * BLOCK / 2 / PARTS..) {
-            *words = threefry(key, [pair as u32, step as u32]);
+    let pairs = from_bytes_mut::<[[u32; 2]; PAIRS]>(out);
+    let Some(means) = means else { return draw(key, [(first / 2) as u32, step as u32], pairs) };
+    let parts = pairs.as_chunks_mut::<{ PAIRS / PARTS }>().0;
+    for (k, (part, means)) in iter::zip(parts, means.chunks(means.len() / PARTS)).enumerate() {
+        if !is_zero(means) {
+            draw(key, [(first / 2 + k * PAIRS / PARTS) as u32, step as u32], part);
         }
     }
+}
+
+/// The words stay apart until the end, or their vectors would be half as wide.
+#[inline(always)]
+fn draw<const N: usize>(key: [u32; 2], [first, step]: [u32; 2], pairs: &mut [[u32; 2]; N]) {
+    let [mut even, mut odd] = [[0; N]; 2];
+    for i in 0..N {
+        [even[i], odd[i]] = threefry(key, [first.wrapping_add(i as u32), step]);
+    }
+    let (even, odd) = black_box((&even, &odd));
+    for i in 0..N {
+        pairs[i] = [even[i], odd[i]];
+    }
+}
+
+/// What `poisson` gives for means of zero.
+#[inline(always)]
+pub fn no_events<T: Real>(out: &mut [u8]) {
+    from_bytes_mut::<Block<T>>(out).fill(-T::zero());
 }
 
 #[inline(always)]

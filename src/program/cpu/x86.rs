@@ -59,9 +59,8 @@ pub enum Comparison {
     Unequal = 4,
 }
 
-/// Callers may use the vectors below this one, in which AVX keeps the last comparison.
+/// Callers may use the vectors below this one, which is for a comparison that is used at once.
 pub const MASK_VECTOR: u8 = 15;
-/// Where AVX-512 keeps it.
 const MASK_REGISTER: u8 = 1;
 
 pub struct Assembler {
@@ -96,35 +95,26 @@ impl Assembler {
         self.packed(op as u8, to, a, b);
     }
 
-    pub fn compare(&mut self, comparison: Comparison, a: u8, b: Operand) {
-        let mask = if self.vectors == Vectors::Avx { MASK_VECTOR } else { MASK_REGISTER };
-        self.packed(0xc2, mask, a, b);
+    /// Into that vector with AVX, and with AVX-512 into the mask register.
+    pub fn compare(&mut self, comparison: Comparison, to: u8, a: u8, b: Operand) {
+        self.packed(0xc2, if self.vectors == Vectors::Avx { to } else { MASK_REGISTER }, a, b);
         self.bytes.push(comparison as u8);
     }
 
-    /// `value` where the last comparison held, and otherwise zero.
-    pub fn load_where(&mut self, to: u8, value: Operand) {
+    /// Makes sure that the vector of the last `compare` holds it.
+    pub fn keep_comparison(&mut self, to: u8, all_set: Operand) {
         const ZEROING: u8 = 0x80;
-        match self.vectors {
-            Vectors::Avx => self.packed(0x54, to, MASK_VECTOR, value),
-            Vectors::Avx512 => {
-                self.encode(
-                    [1, self.is_double.into(), 0x10],
-                    ZEROING | MASK_REGISTER,
-                    to,
-                    0,
-                    value,
-                );
-            }
+        if self.vectors == Vectors::Avx512 {
+            self.encode([1, self.is_double.into(), 0x10], ZEROING | MASK_REGISTER, to, 0, all_set);
         }
     }
 
-    /// `value` where the last comparison held.
-    pub fn blend(&mut self, to: u8, otherwise: u8, value: Operand) {
+    /// `value` where the vector `mask` is set with AVX, and the mask register with AVX-512.
+    pub fn blend(&mut self, to: u8, mask: u8, otherwise: u8, value: Operand) {
         match self.vectors {
             Vectors::Avx => {
                 self.encode([3, 1, 0x4a + u8::from(self.is_double)], 0, to, otherwise, value);
-                self.bytes.push(MASK_VECTOR << 4);
+                self.bytes.push(mask << 4);
             }
             Vectors::Avx512 => self.encode([2, 1, 0x65], MASK_REGISTER, to, otherwise, value),
         }
