@@ -94,6 +94,11 @@ class K2Tree(Matrix):
         """Whether there is an edge from `i` to `j`, which broadcast. It works under `jit`."""
         pairs = zip("ij", (i, j), self.shape, strict=True)
         ids = [(name, as_integers(name, x), size) for name, x, size in pairs]
+        shapes = [x.shape for _, x, _ in ids]
+        try:
+            np.broadcast_shapes(*shapes)
+        except ValueError:
+            raise ValueError(f"i and j must broadcast, got shapes {shapes}") from None
         ends = jnp.broadcast_arrays(
             *(as_indices(k, x.ravel(), n).reshape(x.shape) for k, x, n in ids)
         )
