@@ -107,7 +107,7 @@ def simulate(
     first, done, length = state, 0, 8
     bar = tqdm(total=steps, unit="step", unit_scale=True, disable=not progress)
     with bar, _deferred_interrupt() as pressed:
-        while done < steps and not pressed.is_set():
+        while done < steps and length:
             length, start = min(length, capacity, steps - done), time.perf_counter()
             before, chunk = state, runner.run(state, length, probes, capacity * is_sized)
             state, arrays = jax.block_until_ready(chunk)
@@ -120,12 +120,14 @@ def simulate(
                 on_chunk(state, present(before, pieces))
             bar.update(length)
             done += length
-            length = max(int(length * min(CHUNK_SECONDS / seconds, 64)), 1)
+            wanted = max(int(length * min(CHUNK_SECONDS / seconds, 64)), 1)
+            # Processes would otherwise wait for ever on each other's spikes.
+            length = runner.least_of_all(0 if pressed.is_set() else wanted)
     are_kept = [not on_chunk or isinstance(probe, Counts) for probe in probes]
     records = present(
         first,
         [x.filled() if is_kept else None for x, is_kept in zip(stores, are_kept, strict=True)],
     )
-    if pressed.is_set():
+    if pressed.is_set() or not length:
         raise Interrupted(state, records, done)
     return state, records

@@ -41,6 +41,9 @@ class Advancing(Protocol):
         self, state: State, steps: Any, probes: engine.Probes, capacity: int
     ) -> tuple[State, Any]: ...
 
+    def least_of_all(self, number: int) -> int:
+        """Over the processes that take part, each of which must ask."""
+
 
 class Runner:
     def __init__(self, network: Circuit, resolution: Resolution) -> None:
@@ -93,6 +96,9 @@ class Runner:
         after, records = _run(leaves, numbers, state._changed(step=step), steps, static)
         residues = state.residues | after.pop("residues")
         return state._changed(**after, residues=residues), records
+
+    def least_of_all(self, number: int) -> int:
+        return number
 
     def _indexed(self) -> Indexes:
         indexes = self._indexes or indexes_of(self._network, self.resolution)

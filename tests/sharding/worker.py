@@ -1,17 +1,20 @@
 """One of two processes that take gradients over a sharded batch and matrix, and run a network."""
 
 import pickle
+import signal
 import sys
 from functools import partial
 
 import jax
 import numpy as np
+import pytest
 import scipy.sparse
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ops as jo
 from jax_ops import sim
+from jax_ops._sim import chunks
 
 
 def main(address, process):
@@ -73,6 +76,21 @@ def simulate(mesh, W, process):
         later = [whole.run(x, 50, sim.Counts(cells))[1] for x in (resumed, state)]
         np.testing.assert_array_equal(*later)
     print("spikes agree")
+    keep_in_step(built, cells, process)
+
+
+def keep_in_step(network, cells, process):
+    """Though their clocks would choose other chunks, and Ctrl-C reaches only one."""
+
+    def interrupt(state, _):
+        if process and state.steps_run > 10:
+            signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    chunks.CHUNK_SECONDS, state = (1e-9, 1e9)[process], network.init(jax.random.key(0))
+    with pytest.raises(sim.Interrupted) as stop:
+        network.simulate(state, 99, sim.Counts(cells), on_chunk=interrupt, progress=False)
+    assert stop.value.steps == stop.value.state.steps_run == 11
 
 
 if __name__ == "__main__":

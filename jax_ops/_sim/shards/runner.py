@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jax_ops._arrays import is_concrete, is_float, is_traced
+from jax_ops._parallel.shards import from_every_process
 from jax_ops._sim import stepping
 from jax_ops._sim.initial import initial_state, with_edge_values
 from jax_ops._sim.lower import Plan, lower
@@ -195,6 +196,9 @@ class ShardRunner(NamedTuple):
 
     def step(self, state: State, currents: dict[str, Any]) -> tuple[State, stepping.Fired]:
         return self._advanced(state, currents, None)
+
+    def least_of_all(self, number: int) -> int:
+        return int(from_every_process([number], self.shards.ranges.mesh).min())
 
     def _advanced(self, state: State, given: Any, record: Any) -> tuple[State, Any]:
         stored = state._as_stored() if isinstance(state, SplitState) else state
