@@ -93,8 +93,8 @@ impl<'a> Interpreter<'a> {
         Self { compiled, registers, arrays: Vec::new() }
     }
 
-    /// One step of a block. `written` are its state and then its outputs. Those after the first
-    /// `wanted` elements may get any values.
+    /// One step of the `wanted` elements. Arrays have whole blocks, the rest of which may get any
+    /// values. `written` are the state and then the outputs.
     #[inline]
     pub fn run<'b>(
         &mut self,
@@ -103,17 +103,25 @@ impl<'a> Interpreter<'a> {
         counter: Counter,
         wanted: usize,
     ) {
-        let schedule = &self.compiled.schedule;
+        let (schedule, padded) = (&self.compiled.schedule, wanted.next_multiple_of(BLOCK));
         self.arrays.clear();
         let mut add = |start: *mut u8, bytes: usize| {
-            assert_eq!(bytes, BLOCK * schedule.widths[self.arrays.len()]);
+            assert_eq!(bytes, padded * schedule.widths[self.arrays.len()]);
             self.arrays.push(Address(start));
         };
-        let count = written.map(|block| add(block.as_mut_ptr(), block.len())).count();
-        inputs.for_each(|block| add(block.as_ptr().cast_mut(), block.len()));
+        let count = written.map(|array| add(array.as_mut_ptr(), array.len())).count();
+        inputs.for_each(|array| add(array.as_ptr().cast_mut(), array.len()));
         assert_eq!((count, self.arrays.len()), (schedule.written, schedule.arrays));
-        // SAFETY: those are whole blocks of the schedule's arrays, all borrowed for this call.
-        unsafe { self.run_passes(counter, wanted.min(BLOCK)) }
+        for first in (0..wanted).step_by(BLOCK) {
+            if first > 0 {
+                for (Address(block), width) in iter::zip(&mut self.arrays, &schedule.widths) {
+                    *block = block.wrapping_add(BLOCK * width);
+                }
+            }
+            let counter = Counter { first: counter.first + first, ..counter };
+            // SAFETY: those are whole blocks of the schedule's arrays, all borrowed for this call.
+            unsafe { self.run_passes(counter, (wanted - first).min(BLOCK)) }
+        }
     }
 
     /// # Safety

@@ -187,21 +187,9 @@ impl Runner<'_> {
         read: [&[Row]; 4],
         start: Counter,
     ) {
-        let padded = self.count.next_multiple_of(BLOCK);
-        for first in (0..self.count).step_by(BLOCK) {
-            let block = |bytes: usize| {
-                // Sizes are powers of two, and this is faster than dividing.
-                let size = 1 << (bytes.trailing_zeros() - padded.trailing_zeros());
-                first * size..(first + BLOCK) * size
-            };
-            let to = rows.iter_mut().map(Row::padded_mut);
-            let to = to.chain(outputs.iter_mut().map(|x| x.row(start.step as usize))).map(|x| {
-                let own = block(x.len());
-                &mut x[own]
-            });
-            let from = given.iter().copied().chain(read.into_iter().flatten().map(Row::padded));
-            let counter = Counter { first: start.first + first, ..start };
-            self.interpreter.run(to, from.map(|x| &x[block(x.len())]), counter, self.count - first);
-        }
+        let outputs = outputs.iter_mut().map(|x| x.row(start.step as usize));
+        let to = rows.iter_mut().map(Row::padded_mut).chain(outputs);
+        let from = given.iter().copied().chain(read.into_iter().flatten().map(Row::padded));
+        self.interpreter.run(to, from, start, self.count);
     }
 }
