@@ -15,8 +15,9 @@ def network(key: jax.Array, size: int = 128) -> tuple:
 
 
 def scores(model: tuple, spikes: jax.Array) -> jax.Array:
-    into, hidden, out, readout = model
-    return readout(jax.vmap(jax.vmap(out))(hidden(jax.vmap(jax.vmap(into))(spikes)))).mean(0)
+    (into, hidden, out, readout), (steps, batch, _) = model, spikes.shape
+    x = hidden(jax.vmap(into)(spikes.reshape(steps * batch, -1)).reshape(steps, batch, -1))
+    return readout(jax.vmap(out)(x.reshape(steps * batch, -1)).reshape(steps, batch, -1)).mean(0)
 
 
 @eqx.filter_jit
