@@ -41,7 +41,9 @@ GOOD = {
     "source_indptr": np.array([0, 1, 3], np.int32),
 }
 OUTPUTS = {"sums": np.zeros(2, np.float32), "scratch": jax.ShapeDtypeStruct((1,), np.float32)}
-CHOICES = {"sources": 2, "busy_from": NEVER, "is_batched": 0, "tiles_from": 0}
+CHOICES = {"sources": 2, "busy_from": NEVER, "is_batched": 0}
+# Only a GPU reads these.
+CHOICES |= {"tiles_from": 0, "searches": 0, "is_small": 0}
 
 
 @pytest.mark.parametrize(

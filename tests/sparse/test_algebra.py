@@ -96,16 +96,17 @@ def test_bcoo_with_padding(rng, transform):
 
 @pytest.mark.parametrize("batch", [(), (3, 20)])
 def test_the_sampled_outer_product(rng, batch):
-    a, b = (np.float32(rng.normal(size=(*batch, size))) for size in SHAPE)
+    # Their sums are exact in any order.
+    a, b = (np.float32(rng.integers(-8, 9, (*batch, size)) / 4) for size in SHAPE)
     for W in drawn(rng, 30), drawn(rng, 30).tocsc():
         places = W.to_scipy_sparse().tocoo().coords
         ours = lambda a, b, W=W: jo.sampled_outer(W, a, b).data
         plain = lambda a, b, places=places: (a.reshape(-1, 7).T @ b.reshape(-1, 5))[places]
-        assert_close(ours(a > 0, b), plain(a > 0, np.float64(b)), 1e-5)
+        assert_equal(ours(a > 0, b), plain(a > 0, np.float64(b)))
         got, expected = (
             jax.grad(lambda *x, f=f: (f(*x) ** 2).sum(), (0, 1))(a, b) for f in (ours, plain)
         )
-        assert_close(np.concatenate(got, -1), np.concatenate(expected, -1), 1e-5)
+        assert_equal(np.concatenate(got, -1), np.concatenate(expected, -1))
 
 
 def eye():
