@@ -97,7 +97,7 @@ def test_named_columns_and_ids_that_are_names(tmp_path):
         ("a,b,w\n1,2,3\n3,4,5\n5,6\n", "Row #4: Expected 3 columns"),
         ("a,b\né,2\n".encode("cp1252"), "not UTF-8"),
         ("a;b;w\n1;2;3\n1;2;1,234\n", "edge 2 has '1,234'"),
-        ("a;b;w\n1;2;1.234\n", "text, such as '1.234'"),
+        ("a;b;w\n1;2;7\n1;2;1.234\n", "text, such as '1.234'"),
         ("a,b,w\n1,2,3\n1,2,\n", "edge 2 has ''"),
         ("a,b,x\n1,2,3\n", "no column 'w', only .'x'"),
     ],

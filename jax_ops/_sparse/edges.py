@@ -105,7 +105,9 @@ def _first_text(values: np.ndarray) -> str:
             float(value)
         except (TypeError, ValueError):
             return f"edge {edge + 1} has {value!r}"
-    return f"it is text, such as {values.tolist()[0]!r}"
+    # Such as '1.200' or 'NaN', which say more than the whole numbers beside them.
+    odd = (x for x in values.tolist() if not str(x).lstrip("+-").isdecimal())
+    return f"it is text, such as {next(odd, values.tolist()[0])!r}"
 
 
 def _as_ids(name: str, value: Any) -> np.ndarray:
