@@ -2,9 +2,9 @@
 
 import csv
 import os
-from importlib.util import find_spec
 from pathlib import Path
 
+from jax_ops._extras import imported
 from jax_ops._sparse.edges import Edges
 
 
@@ -19,10 +19,7 @@ def read_edges(
         pre: The name of the sources' column. By default it is the first.
         post: That of the targets'. By default it is the first other one.
     """
-    if not find_spec("pyarrow"):
-        raise ModuleNotFoundError('read_edges needs pyarrow: pip install "jax-ops[tables]"')
-    import pyarrow.parquet
-
+    pyarrow, parquet = (imported(name, "tables") for name in ("pyarrow", "pyarrow.parquet"))
     from jax_ops._io.columns import positions, values
     from jax_ops._io.table import Table, read_text
 
@@ -34,7 +31,7 @@ def read_edges(
     path, wanted = Path(path), {x for x in (pre, post) if x is not None}
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
-            stored = pyarrow.parquet.ParquetFile(path).read()
+            stored = parquet.ParquetFile(path).read()
             columns = dict(zip(stored.column_names, stored.columns, strict=True))
             table = Table(columns, lambda row: f"row {row + 1}", None)
             del stored

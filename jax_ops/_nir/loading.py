@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jax_ops._arrays import as_array, as_floats, check_range
+from jax_ops._extras import imported
 from jax_ops._io.layout import as_path
 from jax_ops._layers.constant import Constant, broadcasts
 from jax_ops._nir.model import Model
@@ -18,11 +19,7 @@ Edge = tuple[str, str]
 
 
 def package() -> Any:
-    try:
-        import nir
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("NIR needs `pip install 'jax-ops[nir]'`") from error
-    return nir
+    return imported("nir", "nir")
 
 
 def as_step(dt: Any) -> float:

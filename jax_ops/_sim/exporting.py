@@ -1,25 +1,18 @@
 """Records as the objects of Neo, and as tables of pandas."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import jax
 import numpy as np
 
 from jax_ops._arrays import as_array, is_float
+from jax_ops._extras import imported
 from jax_ops._sim.model.clock import as_time
 from jax_ops._sim.model.population import Group
 from jax_ops._sim.model.record import Record
 from jax_ops._sim.plots import spike_times
 from jax_ops._sparse.packed import PackedSpikes
-
-
-def _package(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f"this needs `pip install 'jax-ops[{name}]'`") from error
 
 
 def _labelled(given: Any, dt: float | None) -> Record:
@@ -73,7 +66,7 @@ def to_neo(record: Any, dt: float | None = None, *, units: str | None = None) ->
         dt: For a bare record, the ms from one row to the next.
         units: Of a trace. The default is mV for `v`, and none for other variables.
     """
-    neo, ms = _package("neo"), _package("quantities").ms
+    neo, ms = imported("neo", "neo"), imported("quantities", "neo").ms
 
     def convert(record: Record) -> Any:
         if record.rows is None or not record.rows or record.rows.step < 0:
@@ -120,7 +113,7 @@ def to_pandas(record: Any, dt: float | None = None) -> Any:
     `time_ms`, and a column for each id. Counts have the index `id`. In a batch, the index starts
     with `trial`.
     """
-    pandas = _package("pandas")
+    pandas = imported("pandas", "pandas")
 
     def convert(record: Record) -> Any:
         ids = pandas.Index(record.ids, name="id")

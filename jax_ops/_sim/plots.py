@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jax_ops._arrays import as_array
+from jax_ops._extras import imported
 from jax_ops._sim.model.clock import as_time, nearest_steps
 from jax_ops._sim.model.record import Record
 from jax_ops._sparse.packed import PackedSpikes
@@ -137,8 +138,4 @@ def plot_rate(
 def _axes(ax: Any) -> Any:
     if ax is not None:
         return ax
-    try:
-        from matplotlib import pyplot
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("plots need `pip install matplotlib`", name=error.name) from None
-    return pyplot.gca()
+    return imported("matplotlib.pyplot").gca()

@@ -116,6 +116,7 @@ def test_a_crowded_raster_says_that_it_is_thinned():
 
 
 def test_plots_say_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    for name in "matplotlib", "matplotlib.pyplot":
+        monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(ModuleNotFoundError, match="pip install matplotlib"):
         sim.plot_rate(np.ones((2, 2)), 1)
