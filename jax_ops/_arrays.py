@@ -16,7 +16,9 @@ AnyArray = jax.Array | np.ndarray
 # Kernels index an axis with int32.
 MAX_AXIS = 2**31 - 1
 # From this size, compiling a reduction on the device is worth sparing a copy to the host.
-_REDUCE_IN_PLACE_FROM = 1 << 22
+_REDUCE_IN_PLACE_FROM = 1 << 27
+# Below this one, a JAX array may keep that copy.
+_COPY_IS_KEPT_BELOW = 1 << 22
 # Brian2, Pint, Astropy, quantities, brainunit and unyt. NumPy would strip their units.
 _WITH_UNITS = {"Quantity", "VariableView", "unyt_array"}
 
@@ -125,10 +127,12 @@ def concrete(array: AnyArray) -> np.ndarray | None:
 
 def extremes(array: AnyArray) -> tuple[Any, Any]:
     """The least and the greatest of a concrete array that is not empty, as Python numbers."""
-    if array.size < _REDUCE_IN_PLACE_FROM:
-        array = np.asarray(array)
     with eagerly(), np.errstate(invalid="ignore"):
-        if is_float(array) and has_nan(array):
+        if isinstance(array, np.ndarray) or array.size < _COPY_IS_KEPT_BELOW:
+            array = np.asarray(array)
+        elif array.size < _REDUCE_IN_PLACE_FROM:
+            array = np.asarray(jax.device_put(array, may_alias=False))
+        elif is_float(array) and has_nan(array):
             return math.nan, math.nan
         return array.min().item(), array.max().item()
 

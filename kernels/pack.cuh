@@ -91,3 +91,17 @@ struct Pack {
     }
   }
 };
+
+// Atomically, to four floats in global memory that start at a multiple of 16 bytes.
+template <class Real>
+__device__ inline void add_together(Real* sums, const Real (&terms)[4]) {
+  __builtin_assume(__isGlobal(sums));
+  if constexpr (kSame<Real, f32> && __CUDA_ARCH__ >= 900) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(terms[0]),
+                 "f"(terms[1]), "f"(terms[2]), "f"(terms[3]));
+  } else {
+#pragma unroll
+    for (u32 k = 0; k < 4; ++k)
+      if (terms[k] != 0) atomicAdd(sums + k, terms[k]);
+  }
+}

@@ -84,6 +84,15 @@ __device__ inline Sum read(const T* address) {
   return as<Sum>(read_if(true, address));
 }
 
+__device__ inline void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// From sm_90 on.
+__device__ inline void meet_in_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
 template <class A, class B>
 constexpr bool kSame = false;
 template <class A>

@@ -223,6 +223,12 @@ def _check_entries(entries: int) -> None:
     offset_dtype(entries)
 
 
+@jax.jit
+def _seed_and_key(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    for_structure, for_weights = jax.random.split(key)
+    return jax.random.bits(for_structure, (4,), np.uint32), for_weights
+
+
 def _from_seed(draw: Callable[[np.random.Generator], Drawn], seed: Any) -> Drawn:
     indices, indptr = draw(np.random.default_rng(np.asarray(seed)))
     return indices, indptr.astype(offset_dtype(len(indices)))
@@ -240,8 +246,7 @@ def _matrix(
     if not callable(weights) and (given := as_array("weights", weights).shape) not in ((), (1,)):
         raise ValueError(f"weights must be a scalar or an initializer, got shape {given}")
     with eagerly():
-        for_structure, for_weights = jax.random.split(as_key(key))
-        seed = jax.random.bits(for_structure, (4,), np.uint32)
+        seed, for_weights = _seed_and_key(as_key(key))
     if not is_traced(seed):
         indices, indptr = _from_seed(draw, seed)
     elif entries is None:

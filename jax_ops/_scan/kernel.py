@@ -16,6 +16,7 @@ from jax_ops._native import layout
 from jax_ops._program.compiler import Compiler
 from jax_ops._program.trace import Fixed, stored_as
 from jax_ops._scan.loop import Arrays, Operands, Results, Step, Wiring, cut
+from jax_ops._scan.transfers import grouped
 
 # 0 is the fastest back end. Tests force others. On CPU, 1 fuses nothing, 2 is AVX and 3 AVX-512.
 # On a GPU, 1 keeps rings out of shared memory.
@@ -68,7 +69,11 @@ def in_kernel(
     samples = elements // width
     scratch = [_scratch(platform, wiring, samples, width)] if matrices else []
     pooled = _pooled(platform, samples, members, sum(x.size for x in learnt))
-    gradients = [jax.ShapeDtypeStruct((-(-samples // pooled), x.size), x.dtype) for x in learnt]
+    matrices = _padded(wiring, matrices) if platform == "cuda" else matrices
+    gradients = [
+        jax.ShapeDtypeStruct((-(-samples // pooled), x.size), x.dtype)
+        for x in wiring.weights(matrices, "learn")
+    ]
     nested = {name: [x._asdict() for x in getattr(wiring, name)] for name in ("transfers", "rings")}
     described = (
         program.described,
@@ -106,8 +111,20 @@ def in_kernel(
     ends = typed(map(dict(zip(kept, ends, strict=True)).get, range(len(updates))), updates)
     written = typed(map(dict(zip(outputs, written, strict=True)).get, ys), ys, steps)
     saved = typed(saved, after * wiring.saves, segments)
-    sums = [x.reshape(members, -1, x.shape[1]).sum(1) for x in pools]
+    sums = [
+        x.reshape(members, -1, x.shape[1]).sum(1)[:, : y.size]
+        for x, y in zip(pools, learnt, strict=True)
+    ]
     return Results(ends[: len(state)], written, rings, ends[len(state) :], sums, saved)
+
+
+def _padded(wiring: Wiring, matrices: Arrays) -> Arrays:
+    """A GPU reads several entries at once. Some padding makes sure of a new, aligned buffer."""
+    depth, padded = layout("sparse_scan", "DEPTH"), list[jax.Array]()
+    for arrays in grouped(matrices, wiring.transfers, "arrays"):
+        arrays[1:3] = (jnp.pad(x, (0, depth - len(x) % depth)) for x in arrays[1:3])
+        padded += arrays
+    return padded
 
 
 def _pooled(platform: str, samples: int, members: int, entries: int) -> int:
@@ -126,7 +143,9 @@ def _scratch(platform: str, wiring: Wiring, samples: int, width: int) -> jax.Sha
         # The barriers, and the rings in 64 bits for whole teams.
         most = partial(layout, "sparse_scan")
         team = min(1 << (samples - 1).bit_length(), most("MOST_SAMPLES"))
-        places = -(-samples // team) * team * sum(x.slots * x.targets + 1 for x in wiring.rings)
+        spare = most("BUNDLED_SLOTS") - 1
+        room = sum((x.slots + spare * x.has_taps) * x.targets + 1 for x in wiring.rings)
+        places = -(-samples // team) * team * room
         words = most("MOST_TEAMS") * most("BARRIER_WORDS") + 2 * places
     else:
         # Two buffers for the operand of each product, in whole tiles, and a flag.

@@ -61,6 +61,24 @@ def ring_variables(equations: Sequence[Any]) -> set[Any]:
     return {x for equation in own for x in (equation.invars[0], equation.outvars[0])}
 
 
+def _is_next_tap(taps: list[Any], later: Any) -> bool:
+    """Whether a delivery follows those, and differs only in its weights and its delays."""
+    earlier = taps[-1]
+    return (
+        earlier.primitive.name == later.primitive.name == _DELIVERY
+        and earlier.params == later.params
+        and (len(taps) + 1) * _structure(later, lambda x: x.aval)[0].indices.size <= MAX_AXIS
+        and all(
+            a is b
+            for a, b in zip(
+                [*earlier.outvars, *earlier.invars[1:3], *earlier.invars[5:]],
+                [*later.invars[:3], *later.invars[5:]],
+                strict=True,
+            )
+        )
+    )
+
+
 def _refused(equation: Any) -> NotElementwise:
     return NotElementwise(equation.primitive.name + source_line(equation))
 
@@ -82,8 +100,8 @@ class Rings:
         self.rings = [Ring(*x.outvars[0].aval.shape[-2:]) for x in carries]
         # The variables of the transfers' operands and results, and the ring of each result.
         self.operands, self.results, self.origins = list[Any](), list[Any](), list[int]()
-        # For each transfer, its equation, and where its operand starts in that variable.
-        self._parts = list[tuple[Any, int]]()
+        # For each transfer, its equations, and where its operand starts in that variable.
+        self._parts = list[tuple[list[Any], int]]()
         current = [x.outvars[0] for x in carries]
         for equation in equations:
             name, given = equation.primitive.name, equation.invars
@@ -97,7 +115,10 @@ class Rings:
                 raise _refused(equation)
             else:
                 current[ring := current.index(given[0])] = equation.outvars[0]
-            if name != _ARRIVAL:
+            if self._parts and _is_next_tap(self._parts[-1][0], equation):
+                self._parts[-1][0].append(equation)
+                self.rings[ring] = self.rings[ring]._replace(has_taps=True)
+            elif name != _ARRIVAL:
                 spikes, start = _unsliced(given[1], makers)
                 self._add("deliver", spikes, ring, equation, start)
             if name != _DELIVERY:
@@ -109,7 +130,8 @@ class Rings:
         for k in range(len(carries)):
             own = [
                 x
-                for (x, _), each in zip(self._parts, self.transfers, strict=True)
+                for (taps, _), each in zip(self._parts, self.transfers, strict=True)
+                for x in taps
                 if each.ring == k
             ]
             deliveries = [x for x in own if x.primitive.name == _DELIVERY]
@@ -122,23 +144,25 @@ class Rings:
         if isinstance(variable, Literal):
             raise _refused(equation)
         self.transfers.append(Transfer(kind, variable.aval.shape[-1], ring))
-        self._parts.append((equation, start))
+        self._parts.append(([equation], start))
         (self.results if kind == "take" else self.operands).append(variable)
         self.origins += [ring] * (kind == "take")
 
     def arrays(self, read: Reader, steps: int) -> tuple[list[jax.Array], list[jax.Array]]:
         """Those of the transfers, and for each ring 0, or NaN if a matrix is not sound."""
         arrays, spoilers = list[jax.Array](), [jnp.zeros((), self.real) for _ in self.rings]
-        for (kind, width, k), (equation, start) in zip(self.transfers, self._parts, strict=True):
+        for (kind, width, k), (taps, start) in zip(self.transfers, self._parts, strict=True):
             ring = self.rings[k]
-            step = jnp.arange(steps) if ring.is_private else read(_step_of(equation))
+            step = jnp.arange(steps) if ring.is_private else read(_step_of(taps[0]))
             arrays.append(jnp.broadcast_to(step % ring.slots, steps).astype(np.int32))
             if kind == "deliver":
-                weights, places, indptr = _entries(equation, read, ring, self.real)
-                spoilers[k] = if_sound(indptr, len(places), spoilers[k])
+                each = (_entries(x, read, ring, self.real) for x in taps)
+                weights, places, (indptr, *_) = zip(*each, strict=True)
+                spoilers[k] = if_sound(indptr, len(places[0]), spoilers[k])
                 margins = start, width + 1 - start - len(indptr)
-                indptr = jnp.pad(indptr.astype(np.int32), margins, "edge")
-                arrays += [jnp.broadcast_to(weights, places.shape), places, indptr]
+                indptr = jnp.pad(indptr.astype(np.int32) * len(taps), margins, "edge")
+                weights = tuple(jnp.broadcast_to(x, places[0].shape) for x in weights)
+                arrays += [jnp.stack(weights, 1).ravel(), jnp.stack(places, 1).ravel(), indptr]
         return arrays, spoilers
 
 

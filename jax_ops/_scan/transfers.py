@@ -61,6 +61,8 @@ class Ring(NamedTuple):
     is_private: bool = False
     # Whether a step takes one slot, and delivers only to others.
     spares_current: bool = False
+    # Whether neighbouring entries are the taps of one delay, and so reach neighbouring slots.
+    has_taps: bool = False
 
 
 def grouped(values: Iterable[Any], transfers: Sequence[Transfer], count: str) -> list[list[Any]]:

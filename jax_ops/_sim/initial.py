@@ -107,4 +107,5 @@ def as_variable(name: str, value: Any, dtype: np.dtype, size: int) -> jax.Array:
     else:
         value = as_parameter(name, value, may_be_infinite=True)
     check_sizes(name, value, size)
-    return jnp.broadcast_to(jnp.array(value, dtype), size)
+    # A copy, since the state may be donated. This way compiles nothing.
+    return jnp.broadcast_to(jax.device_put(jnp.asarray(value, dtype), may_alias=False), size)

@@ -15,10 +15,6 @@ struct Arrays {
   __device__ bool has(u32 array) const { return arrays[array]; }
 };
 
-__device__ inline void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // A thread's elements, which may lie anywhere.
 template <int Width>
 struct Scattered {
@@ -28,6 +24,7 @@ struct Scattered {
   u32 places[Width];
 
   __device__ bool has(u32 array) const { return arrays.has(array); }
+  __device__ static bool is_busy() { return true; }
   __device__ bool exists(u32 i) const { return places[i] != kNowhere; }
 
   template <class T>

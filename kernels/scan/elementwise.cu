@@ -10,6 +10,7 @@ struct Elements {
   u32 first;
 
   __device__ bool has(u32 array) const { return p.has(array); }
+  __device__ static bool is_busy() { return true; }
 
   // Nothing writes it, so the read may pass the writes of earlier steps.
   template <class T>

@@ -3,29 +3,26 @@
 //
 // Rings are `[slots, targets, samples]`, so that the samples share each read of an entry.
 #include "scan/sparse.cuh"
+#include "copies.cuh"
 
-template <class Real, int Neurons, int Samples, int Threads, u32 Place>
-struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place> {
-  using Base = Block<Real, Real, Neurons, Samples, Threads, Place>;
-  using Base::kRun, Base::p;
+template <class Real, int Neurons, int Samples, int Threads, u32 Place, bool IsCluster>
+struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
+  using Base = Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster>;
+  using Base::IsStaged, Base::kRun, Base::kRuns, Base::p;
   static constexpr int Width = Base::Width;
-  // So many neighbouring lanes share an entry, each with a run of the samples.
-  static constexpr u32 kRuns = Samples / kRun;
-  // The entries that a lane reads at once, for itself and those neighbours.
-  static constexpr u32 kOwn = kRuns < kDepth ? kDepth / kRuns : 1;
   using Run = Vector<Real, kRun>;
   using Values = Vector<Real, Width>;
 
-  struct Rows {
+  struct Cells {
     // A sum starts as whether it is needed.
     Run sums[Neurons][kRuns], spikes[Neurons][kRuns];
   };
-  static_assert(sizeof(Rows) <= Neurons * Samples * kElementWords * sizeof(Real));
+  static_assert(sizeof(Cells) <= Neurons * Samples * kElementWords * sizeof(Real));
 
-  // A lane's entries.
+  // Neighbouring entries, of which some may be another row's. A matrix has a whole number of these.
   struct Some {
-    u32 places[kOwn];
-    Real weights[kOwn];
+    Vector<u32, kDepth> places;
+    Vector<Real, kDepth> weights;
   };
 
   __device__ __forceinline__ void put(u32 k, u32 slot, Values values) const {
@@ -45,37 +42,53 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place> {
   }
 
  private:
-  __device__ Rows& rows() const { return *reinterpret_cast<Rows*>(this->words); }
+  __device__ Cells& cells() const { return *reinterpret_cast<Cells*>(this->words); }
 
   __device__ Real& cell(Run (&runs)[Neurons][kRuns], u32 i) const {
     return runs[this->neuron(i)][this->sample(i) / kRun][this->sample(i) % kRun];
   }
 
+  // With the zeros that follow.
+  __device__ __forceinline__ void stage(const Ring& ring, u32 slot) const {
+    const Turn turn(ring, slot);
+    const Run* from = reinterpret_cast<const Run*>(this->sums_of(ring));
+    for (u32 k = threadIdx.x; k < (ring.reach + 1) * kRuns; k += Threads)
+      start_copy(reinterpret_cast<Run*>(this->local) + k,
+                 from + (turn(ring.nearest + k / kRuns) * kRuns + k % kRuns));
+  }
+
   template <bool Learns>
   __device__ __forceinline__ Values gathered(u32 k, u32 slot, Values is_needed,
                                              Values spikes) const {
-    const u32 lanes_log2 = p.transfers[k].lanes_log2, lanes = 1 << lanes_log2;
+    const Rows<Neurons>& rows = this->rows[k];
+    if (!rows.has_any) return {};
+    if (IsStaged) stage(p.rings[p.transfers[k].ring], slot);
+    const u32 lanes_log2 = rows.lanes_log2, lanes = 1 << lanes_log2;
     const u32 lane = threadIdx.x & (lanes - 1), run = threadIdx.x % kRuns;
     EACH_ELEMENT if (this->sample(i) < Samples) {
-      cell(rows().sums, i) = this->exists(i) ? fabs(is_needed[i]) + fabs(spikes[i]) : 0;
-      if (Learns) cell(rows().spikes, i) = this->exists(i) ? spikes[i] : 0;
+      cell(cells().sums, i) = this->exists(i) ? fabs(is_needed[i]) + fabs(spikes[i]) : 0;
+      if (Learns) cell(cells().spikes, i) = this->exists(i) ? spikes[i] : 0;
     }
+    const auto short_row = [&](u32 row) {
+      return row < Neurons && !rows.is_long(rows[row]) ? rows[row] : Entries{};
+    };
+    // Each row's first entries are on their way during the row before.
+    Some next = first_of(k, short_row(threadIdx.x >> lanes_log2), lane);
+    if (IsStaged) finish_copies();
     __syncthreads();
 #pragma unroll 1
     for (u32 first = 0; first < Neurons; first += Threads >> lanes_log2) {
       const u32 wanted = first + (threadIdx.x >> lanes_log2), row = min(wanted, Neurons - 1);
       const u32 neighbours = (u32(1ull << kRuns) - 1) << (threadIdx.x % kWarp - run);
-      Entries own = this->entries(k, row);
-      const bool is_short = wanted < Neurons && own.count() <= this->longest(k);
-      if (!(__ballot_sync(kAllLanes, is_short && nonzero(rows().sums[row][run])) & neighbours))
-        own = {};
-      const Run sum = summed<Learns>(k, slot, row, own, lane, lanes);
-      if (wanted < Neurons && lane < kRuns) rows().sums[row][run] = sum;
+      const bool is_any = __ballot_sync(kAllLanes, nonzero(cells().sums[row][run])) & neighbours;
+      const Run sum = summed<Learns>(k, slot, row, is_any ? short_row(wanted) : Entries{},
+                                     short_row(wanted + (Threads >> lanes_log2)), next, lane, lanes);
+      if (wanted < Neurons && lane < kRuns) cells().sums[row][run] = sum;
     }
     __syncthreads();
-    if (this->have_long_rows >> k & 1) add_long_rows<Learns>(k, slot);
+    if (rows.has_long) add_long_rows<Learns>(k, slot);
     Values sums;
-    EACH_ELEMENT sums[i] = this->exists(i) ? cell(rows().sums, i) : 0;
+    EACH_ELEMENT sums[i] = this->exists(i) ? cell(cells().sums, i) : 0;
     return sums;
   }
 
@@ -90,82 +103,99 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place> {
   // The whole block shares each.
   template <bool Learns>
   __device__ __forceinline__ void add_long_rows(u32 k, u32 slot) const {
+    const Rows<Neurons>& rows = this->rows[k];
     const u32 lane = threadIdx.x % kWarp;
 #pragma unroll 1
     for (u32 first = 0; first < Neurons; first += kWarp) {
-      const bool is_long =
-          first + lane<Neurons&& this->entries(k, first + lane).count()> this->longest(k);
+      const bool is_long = first + lane < Neurons && rows.is_long(rows[first + lane]);
 #pragma unroll 1
       for (u32 rest = __ballot_sync(kAllLanes, is_long); rest; rest &= rest - 1) {
         const u32 row = first + __ffs(rest) - 1;
-        const Run sum = summed<Learns>(k, slot, row, this->entries(k, row), threadIdx.x, Threads);
+        Some next = first_of(k, rows[row], threadIdx.x);
+        const Run sum = summed<Learns>(k, slot, row, rows[row], {}, next, threadIdx.x, Threads);
 #pragma unroll
         for (u32 s = 0; s < kRun; ++s)
-          if (lane < kRuns && sum[s] != 0) atomicAdd(&rows().sums[row][lane][s], sum[s]);
+          if (lane < kRuns && sum[s] != 0) atomicAdd(&cells().sums[row][lane][s], sum[s]);
       }
     }
     __syncthreads();
   }
 
-  __device__ __forceinline__ Some entries_from(const Transfer& transfer, u32 first, u32 end,
-                                               u32 lanes) const {
-    Some some;
-#pragma unroll
-    for (u32 j = 0; j < kOwn; ++j) {
-      const u32 entry = first + j * lanes;
-      some.places[j] = entry < end ? __ldg(transfer.places + entry) : ~0u;
-      some.weights[j] = read_if(entry < end, static_cast<const Real*>(transfer.weights) + entry);
-    }
-    return some;
+  __device__ static u32 start_of(Entries entries, u32 lane) {
+    return (entries.first / kDepth + lane / kRuns) * kDepth;
   }
 
-  // Over the warp's share of those `lanes`.
-  template <bool Learns>
-  __device__ __forceinline__ Run summed(u32 k, u32 slot, u32 row, Entries entries, u32 lane,
-                                        u32 lanes) const {
+  // Any others, if it is not below `end`.
+  __device__ __forceinline__ Some entries_at(u32 k, u32 first, u32 end) const {
     const Transfer& transfer = p.transfers[k];
-    const Turn turn(p.rings[transfer.ring], slot);
-    const u32 run = lane % kRuns, fired = Learns ? nonzero(rows().spikes[row][run]) : 0;
-    const Run* ring = reinterpret_cast<const Run*>(this->sums_of(p.rings[transfer.ring])) + run;
-    if (Place == kGlobal) ring = pinned(ring), __builtin_assume(__isGlobal(ring));
-    Run sum{};
-    u32 first = entries.first + lane;
-    Some next = entries_from(transfer, first, entries.end, lanes);
-#pragma unroll 1
-    for (; __any_sync(kAllLanes, first < entries.end); first += kOwn * lanes) {
-      const Some some = next;
-      Run read[kOwn * kRuns];
+    const u32 at = first < end ? first : 0;
+    return {streamed<kDepth>(transfer.places + at),
+            streamed<kDepth>(static_cast<const Real*>(transfer.weights) + at)};
+  }
+
+  __device__ __forceinline__ Some first_of(u32 k, Entries entries, u32 lane) const {
+    return entries_at(k, start_of(entries, lane), entries.end);
+  }
+
+  template <int Count, class T>
+  __device__ static Vector<T, Count> streamed(const T* address) {
+    Vector<T, Count> values;
+    uint4 words[sizeof(values) / 16];
 #pragma unroll
-      for (u32 j = 0; j < kOwn * kRuns; ++j)
-        read[j] = ring[u64(neighbour(turn(some.places[j / kRuns]), j)) * kRuns];
-      next = entries_from(transfer, first + kOwn * lanes, entries.end, lanes);
+    for (u32 k = 0; k < sizeof(values) / 16; ++k)
+#ifdef XCS
+      words[k] = __ldcs(reinterpret_cast<const uint4*>(address) + k);
+#else
+      words[k] = __ldg(reinterpret_cast<const uint4*>(address) + k);
+#endif
+    memcpy(&values, words, sizeof(values));
+    return values;
+  }
+
+  // Over the warp's share of those `lanes`. `next` has the first entries, and gets the later row's.
+  template <bool Learns>
+  __device__ __forceinline__ Run summed(u32 k, u32 slot, u32 row, Entries entries, Entries later,
+                                        Some& next, u32 lane, u32 lanes) const {
+    const Ring& ring = p.rings[p.transfers[k].ring];
+    const Turn turn(ring, slot);
+    const u32 run = lane % kRuns, apart = lanes / kRuns * kDepth;
+    const Run spikes = Learns ? cells().spikes[row][run] : Run{};
+    const u32 fired = nonzero(spikes);
+    const Run* from = reinterpret_cast<const Run*>(IsStaged ? this->local : this->sums_of(ring)) + run;
+    if (Place == kGlobal) from = pinned(from), __builtin_assume(__isGlobal(from));
+    Run sum{};
+    bool is_last;
+    u32 first = start_of(entries, lane);
+#pragma unroll 1
+    do {
+      Run read[kDepth];
+      Real weights[kDepth];
+#pragma unroll
+      for (u32 j = 0; j < kDepth; ++j) {
+        const bool is_own = first + j - entries.first < entries.count();
+        const u32 place = is_own ? next.places[j] : ~0u;
+#ifdef XCG
+        read[j] = reinterpreted<Run>(__ldcg(reinterpret_cast<const uint4*>(from + turn(place) * kRuns)));
+#else
+        read[j] = IsStaged ? from[min(place - ring.nearest, ring.reach) * kRuns] : from[u64(turn(place)) * kRuns];
+#endif
+        weights[j] = is_own ? next.weights[j] : 0;
+      }
+      is_last = __all_sync(kAllLanes, first + apart >= entries.end);
+      next = entries_at(k, is_last ? start_of(later, lane) : first + apart,
+                        is_last ? later.end : entries.end);
       // The compiler would otherwise wait for each read before the next.
       __syncwarp();
 #pragma unroll
-      for (u32 j = 0; j < kOwn * kRuns; ++j) {
-        const Real weight = neighbour(some.weights[j / kRuns], j);
+      for (u32 j = 0; j < kDepth; ++j) {
 #pragma unroll
-        for (u32 s = 0; s < kRun; ++s) sum[s] += weight * read[j][s];
+        for (u32 s = 0; s < kRun; ++s) sum[s] += weights[j] * read[j][s];
       }
-#pragma unroll 1
-      for (u32 rest = fired; rest; rest &= rest - 1) {
-        const u32 s = __ffs(rest) - 1, sample = this->first_sample + run * kRun + s;
-        const u64 pool = p.pooled == 1                ? sample
-                         : p.pooled < this->samples() ? sample / p.pooled
-                                                      : 0;
-        Real* gradients =
-            static_cast<Real*>(transfer.gradients) + pool * transfer.entries + (first - run);
-        __builtin_assume(__isGlobal(gradients));
-        const Real size = rows().spikes[row][run][s];
-#pragma unroll
-        for (u32 j = 0; j < kOwn * kRuns; ++j) {
-          Real value = read[j][0];
-#pragma unroll
-          for (u32 other = 1; other < kRun; ++other) value = s == other ? read[j][other] : value;
-          if (value != 0) atomicAdd(gradients + (j / kRuns * lanes + j % kRuns), size * value);
-        }
-      }
-    }
+#ifndef XNOLEARN
+      if (Learns && fired && first < entries.end) add_gradients(k, first, run, fired, spikes, read);
+#endif
+      first += apart;
+    } while (!is_last);
 #pragma unroll
     for (u32 apart = kRuns; apart < kWarp; apart *= 2) {
       if (apart >= lanes) break;
@@ -175,15 +205,30 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place> {
     return sum;
   }
 
-  template <class T>
-  __device__ static T neighbour(T value, u32 j) {
-    return kRuns == 1 ? value : __shfl_sync(kAllLanes, value, j % kRuns, kRuns);
+  __device__ __forceinline__ void add_gradients(u32 k, u32 first, u32 run, u32 fired, Run spikes,
+                                                const Run (&read)[kDepth]) const {
+    const Transfer& transfer = p.transfers[k];
+    // Those of the samples that have a bit.
+    const auto add = [&](u32 pool, u32 bits) {
+      Real terms[kDepth]{};
+#pragma unroll
+      for (u32 s = 0; s < kRun; ++s) {
+#pragma unroll
+        for (u32 j = 0; j < kDepth; ++j)
+          if (bits >> s & 1 && read[j][s] != 0) terms[j] += spikes[s] * read[j][s];
+      }
+      add_together(static_cast<Real*>(transfer.gradients) + (u64(pool) * transfer.entries + first), terms);
+    };
+    if (p.pooled >= this->samples()) return add(0, fired);
+#pragma unroll 1
+    for (; fired; fired &= fired - 1)
+      add((this->first_sample + run * kRun + __ffs(fired) - 1) / p.pooled, fired & -fired);
   }
 };
 
-template <class Real, int Neurons, int Samples, int Threads, u32 Place>
+template <class Real, int Neurons, int Samples, int Threads, u32 Place, bool IsCluster>
 __global__ void __launch_bounds__(Threads, 1) pull(const __grid_constant__ Sparse p) {
   extern __shared__ __align__(16) u8 shared[];
-  Puller<Real, Neurons, Samples, Threads, Place> own{{{p.scan}, p}};
+  Puller<Real, Neurons, Samples, Threads, Place, IsCluster> own{{{p.scan}, p}};
   own.run_all(own, shared);
 }

@@ -136,6 +136,6 @@ __device__ inline void prefetch(const Trial<Real>& trial, const Link& link, u32 
     constexpr bool kDiffers[] = {true, kHasOwnWeights, kHasOwnDelays};
 #pragma unroll
     for (u32 k = 0; k < 3; ++k)
-      if (kDiffers[k]) asm volatile("prefetch.global.L2 [%0];" ::"l"(lines[k]));
+      if (kDiffers[k]) prefetch_line(lines[k]);
   }
 }

@@ -38,6 +38,17 @@ struct Neurons {
         trial.sum(trial.ring(first_of(population.first_ring) + k).place(trial.now, first)).words);
   }
 
+  // Has the sums of so many later steps fetched, since the rings may be too large for the cache.
+  __device__ void prefetch_sums(u32 steps) const {
+#pragma unroll 1
+    for (u32 k = 0; k < population.rings; ++k) {
+      const Ring ring = trial.ring(first_of(population.first_ring) + k);
+#pragma unroll 1
+      for (u32 later = 1; later <= steps; ++later)
+        prefetch_line(trial.sum(ring.place(trial.now + later, first)).words);
+    }
+  }
+
   __device__ static bool has_bins(Sums sums) {
     u32 any = 0;
     EACH_ELEMENT any |= sums[i];

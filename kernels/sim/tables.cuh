@@ -20,7 +20,7 @@ struct alignas(8) Array {
 struct alignas(16) Population {
   u64 variables_at, rows_at;
   u32 size, padded, first_strip, routine, stream, variables, first_scalar, first_ring;
-  u32 first_timed, first_link, links, first_probe, probes, first_channel, unused[2];
+  u32 first_timed, first_link, links, first_probe, probes, first_channel, rings, unused;
 };
 
 // Of a population, or of its places in another table.

@@ -51,7 +51,7 @@ class Team {
   // Waits for all threads, and returns how many places they have reserved since the last time.
   __device__ u32 sync() {
     if constexpr (kIsCluster)
-      asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+      meet_in_cluster();
     else
       sync_blocks();
     const u32 total = shared.reserved[syncs++ % 2], tasks = total - counted;

@@ -25,6 +25,9 @@ struct Windows : Block<Real, Cached, Width> {
   __device__ u64 advance_window(u32 local, u32 index, u32 step, u32 length) const {
     const u32 place = Cached == kAllVariables ? local : threadIdx.x / kWarp, now = trial.now;
     const Neurons<Real, Width> mine = this->strip(local, index, Cached >= kAllVariables, place);
+#ifndef XNOSUMS
+    mine.prefetch_sums(length - kHasRounds);
+#endif
     if (Cached == kCurrentVariables) this->move_strip(local, index, place, true);
     u64 steps = 0;
 #pragma unroll 1
@@ -38,6 +41,35 @@ struct Windows : Block<Real, Cached, Width> {
     trial.now = now;
     if (Cached == kCurrentVariables) this->move_strip(local, index, place, false);
     return steps;
+  }
+
+  // Each lane has a whole row, or none. The warp cuts them up together.
+  __device__ void write_tasks(Task row, Task* to, bool is_urgent) const {
+    const u32 lane = threadIdx.x % kWarp;
+    const u32 tasks = row.end > row.first ? tasks_of(trial.link(row.link), row.first, row.end) : 0;
+    u32 through = tasks;
+    for (u32 apart = 1; apart < kWarp; apart *= 2) {
+      const u32 earlier = __shfl_up_sync(kAllLanes, through, apart);
+      through += lane < apart ? 0 : earlier;
+    }
+    const u32 total = __shfl_sync(kAllLanes, through, kWarp - 1);
+    const u32 start = lane == 0 && total ? team.reserve(total) : 0;
+#pragma unroll 1
+    for (u32 k = lane; k - lane < total; k += kWarp) {
+      u32 owner = 0;
+      for (u32 apart = kWarp / 2; apart; apart /= 2)
+        owner += __shfl_sync(kAllLanes, through, owner + apart - 1) <= k ? apart : 0;
+      const auto of_owner = [&](u32 value) { return __shfl_sync(kAllLanes, value, owner); };
+      const u32 number = of_owner(row.link);
+      const Link& link = trial.link(number);
+      const Task task = task_of(link, number, of_owner(row.steps), of_owner(row.row),
+                                of_owner(row.first), of_owner(row.end), k - of_owner(through - tasks));
+#ifndef XNOPF
+      if (is_urgent && k < total) prefetch(trial, link, task.first, task.end, 0, 1);
+#endif
+      const u32 place = __shfl_sync(kAllLanes, start, 0) + k;
+      if (k < total && place < p.queue_capacity) to[place] = task;
+    }
   }
 
   // A lane takes one link of one neuron that fired.
@@ -54,25 +86,16 @@ struct Windows : Block<Real, Cached, Width> {
     }
     __syncwarp();
     for (u32 pair = lane; pair - lane < count << kFanLog2; pair += kWarp) {
-      const u32 k = pair & ((1 << kFanLog2) - 1), number = population.first_link + k;
+      const u32 k = pair & ((1 << kFanLog2) - 1);
       const Burst burst = bursts[min(pair >> kFanLog2, count - 1)];
       const bool has_link = pair < count << kFanLog2 && k < population.links;
-      const Link& link = trial.link(has_link ? number : 0);
+      const u32 number = has_link ? population.first_link + k : 0;
+      const Link& link = trial.link(number);
       const u32 row =
           (strip_number(local) - population.first_strip) * kStrip + burst.neuron - link.first;
       const auto [first, end] =
           has_link && row < link.count ? entries_of(trial, link, row) : Entries{};
-      const u32 tasks = end > first ? tasks_of(link, first, end) : 0;
-      u32 through = tasks;
-      for (u32 apart = 1; apart < kWarp; apart *= 2) {
-        const u32 earlier = __shfl_up_sync(kAllLanes, through, apart);
-        through += lane < apart ? 0 : earlier;
-      }
-      u32 start = lane == kWarp - 1 && through ? team.reserve(through) : 0;
-      if (is_urgent && tasks) prefetch(trial, link, first, end, 0, 1);
-      start = __shfl_sync(kAllLanes, start, kWarp - 1) + through - tasks;
-      for (u32 task = 0; task < tasks && start + task < p.queue_capacity; ++task)
-        to[start + task] = task_of(link, number, burst.steps, row, first, end, task);
+      write_tasks({u16(number), burst.steps, row, first, end}, to, is_urgent);
     }
     __syncwarp();
   }
@@ -109,20 +132,46 @@ struct Windows : Block<Real, Cached, Width> {
       if (steps > 0) work.schedule(trial.clock());
       team.sync();
     }
+#ifdef XTIME
+    u32 t0, t1, t2, N[3]{}; float T[6]{};
+#endif
     for (u32 step = 0, parity = 0, tasks = 0, since = 0; step < steps || tasks; parity ^= 1) {
       const u32 length = min(window, steps - step);
+#ifdef XTIME
+      t0 = clock();
+#endif
       drain(queue(parity ^ 1), tasks, since);
+#ifdef XTIME
+      t1 = t2 = clock(); bool any = false;
+#endif
       for (u32 local = warp; length && strip_number(local) < p.strips; local += warps) {
         const u32 index = kHasRounds && local > warp ? trial.population_of(strip_number(local))
                                                      : first_population;
-        enqueue(local, index, advance_window(local, index, step, length), queue(parity),
-                window < 3);
+        const u64 fired = advance_window(local, index, step, length);
+#ifdef XTIME
+        any = __any_sync(kAllLanes, fired != 0); t2 = clock();
+#endif
+        enqueue(local, index, fired, queue(parity), window < 3);
         if (!kHasRounds) break;
       }
       if (kHasSchedules && step + 1 < steps) work.schedule(trial.clock() + 1);
       since = trial.now, trial.now += length, step += length;
+#ifdef XTIME
+      u32 t3 = clock();
+      if (any) T[2] += t3 - t2, N[0]++;
+      if (t1 - t0 > 300) T[0] += t1 - t0, N[1]++;
+      T[1] += t2 - t1; N[2]++; T[4] += tasks;
+      __syncthreads(); u32 t4 = clock();
+#endif
       tasks = team.sync();
+#ifdef XTIME
+      T[3] += t4 - t0; T[5] += u32(clock()) - t4;
+#endif
     }
+#ifdef XTIME
+    if (steps == 10000 && blockIdx.x == 50 && threadIdx.x % 32 == 0 && (warp == 1 || warp == 9 || warp == 22 || warp == 31))
+      printf("w%d drain %.0f x%d adv %.0f enq %.0f x%d block %.0f barrier %.0f tasks %.0f\n", warp, T[0] / (N[1] + 1), N[1], T[1] / N[2], T[2] / (N[0] + 1), N[0], T[3] / N[2], T[5] / N[2], T[4] / N[2]);
+#endif
     this->store();
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lanes.cuh"
+#include "pack.cuh"
 #include "sparse/spikes.cuh"
 
 // What exact sums must allow for, as one block of `find_bounds` found it.
@@ -117,12 +118,8 @@ template <class Sum, bool IsExact>
 __device__ void add_neighbours(const Adder<Sum, IsExact>& adder, i64 target, const Sum (&terms)[4],
                                u32 count) {
   if (terms[0] == 0 && terms[1] == 0 && terms[2] == 0 && terms[3] == 0) return;
-  if constexpr (kSame<Sum, f32> && !IsExact && __CUDA_ARCH__ >= 900) {
-    if (count >= 4 && u64(adder.sums + target) % 16 == 0) {
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(adder.sums + target),
-                   "f"(terms[0]), "f"(terms[1]), "f"(terms[2]), "f"(terms[3]));
-      return;
-    }
+  if constexpr (kSame<Sum, f32> && !IsExact) {
+    if (count >= 4 && u64(adder.sums + target) % 16 == 0) return add_together(adder.sums + target, terms);
   }
 #pragma unroll
   for (int k = 0; k < 4; ++k) {

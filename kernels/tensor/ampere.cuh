@@ -1,6 +1,7 @@
 // Tensor cores and asynchronous copies, from sm_80.
 #pragma once
 
+#include "copies.cuh"
 #include "tensor/shared.cuh"
 
 // Adds a 16 x 32 by 32 x 8 product of bytes. With g = lane / 4 and q = lane % 4, a lane holds:
@@ -78,13 +79,6 @@ __device__ inline void start_copy(u32 chunk, const void* source, bool exists) {
                : "memory");
 }
 
-__device__ inline void start_copy(f32* shared, const f32* source) {
-  asm volatile(
-      "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(u32(__cvta_generic_to_shared(shared))),
-      "l"(source)
-      : "memory");
-}
-
 // The block starts copying a tile from a matrix of bytes, with zeros beyond its edges.
 template <int Rows, int Threads, int Skew = 1>
 __device__ inline void copy_tile(u32 tile, const i8* matrix, u32 first_row, u32 rows, u32 start,
@@ -98,5 +92,3 @@ __device__ inline void copy_tile(u32 tile, const i8* matrix, u32 first_row, u32 
     start_copy(tile + chunk_offset<Skew>(row, chunk), source, exists);
   }
 }
-
-__device__ inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -27,6 +27,7 @@ pub(crate) use source;
 /// What kernels can `#include`.
 pub(super) const HEADERS: &[Source] = &[
     source!("types.cuh"),
+    source!("copies.cuh"),
     source!("lanes.cuh"),
     source!("overlap.cuh"),
     source!("pack.cuh"),

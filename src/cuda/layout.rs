@@ -152,10 +152,12 @@ constants! {
         /// The entries of a row that a lane has in flight.
         DEPTH: u32 = 4;
         /// Where rings are: in global memory, in shared memory, or in both, with a block's copy of
-        /// the current slot.
+        /// the places that a step reaches.
         GLOBAL: u32 = 0;
         LOCAL: u32 = 1;
         STAGED: u32 = 2;
+        /// Forward, a target's sums for so many slots share a sector, if delays have several taps.
+        BUNDLED_SLOTS = 4;
         /// A row with more entries for each of its lanes is shared by the whole block.
         LONG_ROW: u32 = 64;
         /// On CPU, the samples that share a read of an entry, and the entries from which threads

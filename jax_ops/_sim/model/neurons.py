@@ -103,6 +103,14 @@ class Neuron(Model):
         return 0.0
 
 
+def _mean_slope(x: Any, surrogate: str | Surrogate) -> jax.Array:
+    return abs(jax.vmap(lambda x: slope_at(x, surrogate))(jnp.asarray(x))).mean()
+
+
+# One compilation, where each operation would otherwise have its own.
+_mean_named_slope = jax.jit(_mean_slope, static_argnums=1)
+
+
 def _spike(above: Any, climb: Any, pace: Any, surrogate: str | Surrogate) -> Any:
     """For a neuron that is `above` its threshold, and makes `pace` of its `climb` to it in a step.
 
@@ -110,9 +118,9 @@ def _spike(above: Any, climb: Any, pace: Any, surrogate: str | Surrogate) -> Any
     gets such a share that their sum is about the true slope of the rate.
     """
     above = jnp.asarray(above)
-    with eagerly():
-        below = -(jnp.arange(64, dtype=above.dtype) + 0.5) / 64
-        area = abs(jax.vmap(lambda x: slope_at(x, surrogate))(below)).mean()
+    below = (-(np.arange(64) + 0.5) / 64).astype(above.dtype)
+    with eagerly(), jax.disable_jit(False):
+        area = (_mean_named_slope if isinstance(surrogate, str) else _mean_slope)(below, surrogate)
     share, climb = jax.lax.stop_gradient((jnp.minimum(pace / area, 1), climb))
     return spike(above, lambda x: share / climb * slope_at(x / climb, surrogate))
 

@@ -51,6 +51,7 @@ pub struct Ring {
     pub targets: usize,
     pub is_private: bool,
     pub spares_current: bool,
+    pub has_taps: bool,
 }
 
 impl Ring {
@@ -58,9 +59,10 @@ impl Ring {
         self.slots * self.targets
     }
 
-    /// That an entry may have, counted from the current slot.
-    pub fn reach(self) -> usize {
-        if self.is_private { self.targets } else { self.places() }
+    /// The places that an entry may have, counted from the current slot.
+    pub fn reach(self) -> Range<usize> {
+        let nearest = if self.spares_current { self.targets } else { 0 };
+        nearest..if self.is_private { self.targets } else { self.places() }
     }
 }
 

@@ -119,7 +119,7 @@ impl<T: Real, const L: usize> Exchange for Rings<'_, T, L> {
             let current = &mut sums[start..][..ring.targets];
             match kind {
                 Kind::Deliver => {
-                    let sums = &mut sums.as_flattened_mut()[..ring.reach()];
+                    let sums = &mut sums.as_flattened_mut()[..ring.reach().end];
                     let deliver = if start == 0 { deliver::<T, false> } else { deliver::<T, true> };
                     deliver(matrix, start, &operand(0)[..own], sums);
                 }
@@ -136,7 +136,7 @@ impl<T: Real, const L: usize> Exchange for Rings<'_, T, L> {
                     let step = Pull {
                         matrix,
                         start,
-                        sums: &sums[..ring.reach()],
+                        sums: &sums[..ring.reach().end],
                         width,
                         needs: operand(0),
                         spikes: operand(1),

@@ -4,6 +4,7 @@
 //! what is replayed stays in registers. A step with transfers is too long to unroll, so there the
 //! registers move up after each.
 
+use std::collections::BTreeSet;
 use std::iter;
 use std::ops::Range;
 
@@ -39,13 +40,20 @@ fn barriers(Recurrence { wiring, stages, .. }: &Recurrence) -> Vec<bool> {
     barriers
 }
 
+/// The transfers that have one.
+fn slots(wiring: &Wiring) -> Range<usize> {
+    0..if wiring.rings.is_empty() { 0 } else { wiring.transfers.len() }
+}
+
 /// The stages of a step. `block` gives a program's statements, followed by an ending.
 fn transferring(recurrence: &Recurrence, block: impl Fn(&Program, String) -> String) -> String {
     let Recurrence { wiring, real, stages, .. } = recurrence;
     let [_, results, _] = recurrence.inputs();
-    let slots = 0..if wiring.rings.is_empty() { 0 } else { wiring.transfers.len() };
-    let mut text = lines(slots, |k| format!("const u32 slot{k} = own.slot({k}, row);"))
-        + &lines(results.clone(), |k| format!("Vector<{}, Width> input{k};", real.cuda_name()));
+    let vector = |name: String| format!("Vector<{}, Width> {name}{{}};", real.cuda_name());
+    let mut text = lines(slots(wiring), |k| {
+        format!("const u32 slot{k} = own.clamped({k}, next_slot{k});\n")
+            + &format!("next_slot{k} = own.slot({k}, kIsReversed ? row - 1 : row + 1);")
+    }) + &lines(results.clone(), |k| vector(format!("input{k}")));
     for (Stage { program, transfers }, meets) in iter::zip(stages, barriers(recurrence)) {
         let mut calls = String::from(if meets { "own.meet();\n" } else { "" });
         let (mut operands, mut products, mut sent) =
@@ -54,7 +62,7 @@ fn transferring(recurrence: &Recurrence, block: impl Fn(&Program, String) -> Str
             let (kind, input) =
                 (wiring.transfers[k].kind, results.start + wiring.places(k, Kind::results).start);
             let own: String =
-                operands.by_ref().take(kind.operands()).map(|x| format!(", x{x}")).collect();
+                operands.by_ref().take(kind.operands()).map(|x| format!(", sent{x}")).collect();
             if kind != Kind::Multiply {
                 let result = format!("input{input} = ").repeat(kind.results());
                 calls += &format!(
@@ -72,7 +80,10 @@ fn transferring(recurrence: &Recurrence, block: impl Fn(&Program, String) -> Str
             }
             products += &format!("input{input} = own.product({k}, operand{sender});\n");
         }
-        text += &block(program, calls + &products);
+        let sent = BTreeSet::from_iter(&program.outputs);
+        let declared: String = sent.iter().map(|x| vector(format!("sent{x}"))).collect();
+        let computed = block(program, sent.iter().map(|x| format!("sent{x} = x{x};\n")).collect());
+        text += &format!("{{\n{declared}\n{computed}{calls}{products}}}\n");
     }
     text
 }
@@ -95,7 +106,7 @@ pub fn sample(real: &str, kinds: &[Kind], is_reversed: bool) -> Generated {
         "outputs": ([vec![1, 4], vec![2; count(Kind::operands)]].concat()),
     });
     let rings = vec![
-        Ring { slots: 3, targets: 1, is_private: false, spares_current: false };
+        Ring { slots: 3, targets: 1, is_private: false, spares_current: false, has_taps: false };
         usize::from(kinds[0] != Kind::Multiply)
     ];
     let wiring = Wiring {
@@ -139,7 +150,7 @@ pub fn generate(recurrence: &Recurrence) -> Generated {
             Source::Input(k) => format!("state{}", k - fixed.end),
             Source::Random(stream) => format!("own.random({stream}, row)"),
         });
-        format!("{{\n{statements}{ending}}}\n")
+        format!("if (own.is_busy()) {{\n{statements}{ending}}}\n")
     };
 
     let before = lines(0..step.scalars.len(), |k| {
@@ -152,6 +163,8 @@ pub fn generate(recurrence: &Recurrence) -> Generated {
                 "Vector<{dtype}, Width> state{k}{{}};\nif (own.has({array})) state{k} = own.template read<{dtype}>({array}, 0);"
             )
         });
+    let first_slots =
+        lines(slots(wiring), |k| format!("u32 next_slot{k} = own.slot({k}, kIsReversed ? steps - 1 : 0);"));
     let declared = lines(0..replayed.end, |k| {
         format!("Vector<{}, Width> input{k}[kPeriod];", step.inputs[k].cuda_name())
     });
@@ -178,7 +191,7 @@ constexpr u32 kPeriod = {period}, kTransfers = {transfers};
 constexpr bool kIsReversed = {is_reversed}, kIsUnrolled = {is_unrolled}, kIsExact = {is_exact};
 template <int Width, class Own>
 __device__ __forceinline__ void run(Own& own, u32 steps) {{
-{before}
+{before}{first_slots}
 const u32 segments = pieces(steps, kPeriod);
 for (u32 k = 0; k < segments; ++k) {{
 const u32 segment = kIsReversed ? segments - 1 - k : k, first = segment * kPeriod;

@@ -73,8 +73,8 @@ impl Shape {
         // Spare warps deliver spikes.
         let spare = if is_windowed { WARPS_APART } else { 1 };
         let fits = |&width: &usize| strips(WARP * width) <= blocks * (MOST_WARPS - spare);
-        let widths = if is_windowed { [1, 2] } else { [1, MOST_WIDTH] };
-        let width = widths.into_iter().find(fits).unwrap_or(widths[1]);
+        let mut widths = [1].into_iter().chain(is_windowed.then_some(2));
+        let width = widths.find(fits).unwrap_or(MOST_WIDTH);
         let busy = strips(WARP * width).div_ceil(blocks);
         let warps = if is_windowed {
             MOST_WARPS

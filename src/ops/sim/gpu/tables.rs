@@ -33,7 +33,8 @@ struct Population {
     first_probe: u32,
     probes: u32,
     first_channel: u32,
-    unused: [u32; 2],
+    rings: u32,
+    unused: u32,
 }
 
 /// Or a channel.
@@ -188,7 +189,8 @@ impl Tables {
                 first_probe: first_probe as u32,
                 probes: probes[index].len() as u32,
                 first_channel: (plan.totals.rings + start.channels) as u32,
-                unused: [0; 2],
+                rings: population.slots.len() as u32,
+                unused: 0,
             });
             let ring =
                 |at: usize, slots: usize| Ring { at: at as u64, mask: slots as u32 - 1, padded };
