@@ -33,9 +33,9 @@ class Op:
             with only integer results needs no such rule.
         transpose: `(cotangent, *operands)` to a cotangent or None for each operand. The cotangent
             is a symbolic zero only as one of several. Only ops that `jvp` rules apply need it.
-        batch: `(operands, axes)` to the result and its mapped axis, or to None where the kernel
-            cannot batch those operands, and is to be run in a loop. By default, the mapped axis
-            joins those of `split`.
+        batch: `(operands, axes)` to the result and its mapped axis, or a list of axes, or to None
+            where the kernel cannot batch those operands, and is to be run in a loop. By default,
+            the mapped axis joins those of `split`.
         join: In place of `batch`, a rule that merges the mapped axis into another one. On a mesh,
             it waits until the operands are one device's share. It gets and gives that axis first.
         mapped: `(platform, operands, axes)` to the result of that loop from one kernel, or to None.
@@ -140,7 +140,7 @@ class Op:
             loop(*mapped_first(operands, outer), inner=op, axes=_mapped.leading(outer)),
             0,
         )
-        return self.unlisted(results), self.unlisted([axis] * len(results))
+        return self.unlisted(results), self.unlisted(axis if isinstance(axis, list) else [axis] * len(results))
 
 
 @partial(jax.jit, static_argnums=0, inline=True)

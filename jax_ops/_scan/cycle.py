@@ -11,7 +11,7 @@ from jax import lax
 from jax_ops._jax import SymbolicZero
 from jax_ops._native import layout
 from jax_ops._program.adjoint import adjoint
-from jax_ops._scan.linear import linear, with_derivatives_of
+from jax_ops._scan.linear import Fast, linear, with_derivatives_of
 from jax_ops._scan.loop import Arrays, Operands, Results, Step, Wiring, cut, looped
 from jax_ops._scan.mapping import joins_rows
 from jax_ops._scan.needs import needs
@@ -71,7 +71,7 @@ class _Pass(NamedTuple):
     def plain(self, steps: int, operands: Operands) -> Results:
         return looped(self.step, self.wiring, operands, steps)
 
-    def fused(self, steps: int, operands: Operands) -> Results:
+    def fused(self, steps: int, operands: Operands, pooled: int = 0) -> Results:
         def unpadded(arrays: Arrays, avals: Any) -> Arrays:
             is_short = (bool(x.shape) and 1 < x.shape[-1] < self.shape[-1] for x in avals)
             return [
@@ -80,7 +80,7 @@ class _Pass(NamedTuple):
             ]
 
         found, (state, ys, _) = (
-            recurrence(self.scalar.step, self.wiring, operands, self.shape, steps),
+            recurrence(self.scalar.step, self.wiring, operands, self.shape, steps, pooled),
             self.scalar.results,
         )
         return found._replace(
@@ -195,8 +195,9 @@ class Cycle:
         return _Pass(step, scalar, wiring, self.whole.shape)
 
     def _cotangents(
-        self, is_fused: bool, steps: int, is_active: Any, residuals: Any, cotangents: Arrays
+        self, steps: int, is_active: Any, residuals: Any, cotangents: Arrays, pooled: int | None = None
     ) -> Arrays:
+        """`pooled` is that of `recurrence`, or None for plain JAX."""
         backward, active = self.backward(is_active), self._parts(is_active)
         results, flat = cut(residuals, len(self._results))
         parameters, matrices, state, xs, _, checkpoints = self._parts(flat)
@@ -208,12 +209,12 @@ class Cycle:
         operands = Operands(
             parameters, transposed, d_after, xs + results + d_ys, d_rings, checkpoints
         )
-        run = backward.fused if is_fused else backward.plain
+        run = backward.plain if pooled is None else partial(backward.fused, pooled=pooled)
         d_state, stored, d_rings, sums, gradients, _ = run(steps, operands)
         d_xs, factors = cut(stored, sum(active.xs))
         lefts, rights = cut(factors, len(factors) // 2)
         totals, likes = d_xs + sums, _chosen(xs + parameters, active.xs + active.parameters)
-        if is_fused:
+        if pooled is not None:
             totals = [
                 *map(
                     partial(_summed, rank=len(self.whole.shape)),
@@ -263,10 +264,12 @@ class Cycle:
         results = last + ys + rings
         if steps <= saving.wiring.period:
             checkpoints = [x[None] for x in self._parts(flat).state]
-        backward = with_derivatives_of(
-            *(partial(self._cotangents, is_fused, steps, is_active) for is_fused in (False, True))
-        )
+        backward = partial(self._cotangents, steps, is_active)
+        places = self._parts(range(len(self._results), len(self._results) + len(flat)))
+        first, learnt = map(sum, self._parts(is_active)[:2])
+        sums = range(first, first + learnt) if self.wiring.rings else ()
+        fast = Fast(backward, tuple(sums), tuple(places.matrices))
         are_floats, residuals = list(map(_is_float, results)), [*products, *flat, *checkpoints]
-        found = linear(forward, backward, _chosen(results, are_floats), residuals, tangents)
+        found = linear(forward, backward, _chosen(results, are_floats), residuals, tangents, fast)
         zeros = [SymbolicZero(jax.typeof(x).to_tangent_aval()) for x in results]
         return results, _merged(zeros, are_floats, found)

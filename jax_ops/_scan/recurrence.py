@@ -46,17 +46,20 @@ class _Call(NamedTuple):
     unused: frozenset[int] = frozenset()
     # How many of the first axes of the shape are mapped, so that gradients have them too.
     mapped: int = 0
+    # See `recurrence`.
+    pooled: int = 0
 
     def operands(self, flat: Sequence[Any]) -> Operands:
         return Operands(*cut(flat, *self.counts))
 
 
 def recurrence(
-    step: ScalarStep, wiring: Wiring, operands: Operands, shape: tuple[int, ...], steps: int
+    step: ScalarStep, wiring: Wiring, operands: Operands, shape: tuple[int, ...], steps: int, pooled: int = 0
 ) -> Results:
     """`looped`, for operands that broadcast to `shape` after any steps. Results all have it.
 
-    A last axis that is shorter, but above 1, is padded.
+    A last axis that is shorter, but above 1, is padded. The weights' gradients are summed over
+    the next `pooled` calls of `vmap`.
     """
     parameters, matrices, state, xs, rings, checkpoints = operands
 
@@ -68,7 +71,7 @@ def recurrence(
 
     given = [x.reshape(()) if x.size == 1 else spread(x[None]) for x in parameters] + matrices
     given += [spread(x[None]) for x in state] + list(map(spread, xs)) + [x[None] for x in rings]
-    call = _Call(step, wiring, steps, tuple(map(len, operands[:-1])))
+    call = _Call(step, wiring, steps, tuple(map(len, operands[:-1])), pooled=pooled)
     results = _recurrence(*given, *map(spread, checkpoints), call=call)
     counts = map(len, (state, step.outputs, rings, step.terms, wiring.weights(matrices, "learn")))
     last, ys, *rest, saved = cut(results, *counts)
@@ -162,7 +165,7 @@ def _reference(*flat: jax.Array, call: _Call) -> Arrays:
     return _reshaped(run, flat, call, [math.prod(batch), width])
 
 
-def _batch(flat: Arrays, axes: Axes, call: _Call) -> tuple[Arrays, int]:
+def _batch(flat: Arrays, axes: Axes, call: _Call) -> tuple[Arrays, Any]:
     """The mapped axis becomes the first of the elements'."""
     if any(axis is not None for axis in call.operands(axes).matrices):
         return jax.vmap(partial(_reference, call=call), tuple(axes))(*flat), 0
@@ -181,8 +184,18 @@ def _batch(flat: Arrays, axes: Axes, call: _Call) -> tuple[Arrays, int]:
 
     parameters, *rest = ([joined(*pair) for pair in each] for each in (given[0], *given[2:]))
     operands = Operands(parameters, call.operands(flat).matrices, *rest)
-    learns = any(each.kind == "learn" for each in call.wiring.transfers)
-    return _recurrence(*operands.flat(), call=call._replace(mapped=call.mapped + learns)), 1
+    if not call.pooled:
+        learns = any(each.kind == "learn" for each in call.wiring.transfers)
+        return _recurrence(*operands.flat(), call=call._replace(mapped=call.mapped + learns)), 1
+    results = _recurrence(*operands.flat(), call=call._replace(pooled=call.pooled - 1))
+    return results, [None if k in _learnt(flat, call) else 1 for k in range(len(results))]
+
+
+def _learnt(operands: Sequence[Any], call: _Call) -> range:
+    """The places of the weights' gradients among the results."""
+    _, matrices, state, _, rings, _ = call.operands(operands)
+    first = len(state + rings) + len(call.step.outputs + call.step.terms)
+    return range(first, first + len(call.wiring.weights(matrices, "learn")))
 
 
 def _starts(operands: Sequence[Any], call: _Call) -> list[int | None]:
@@ -192,11 +205,10 @@ def _starts(operands: Sequence[Any], call: _Call) -> list[int | None]:
 
 
 def _split(*avals: Any, call: _Call) -> Batch:
-    _, matrices, state, _, rings, _ = call.operands(avals)
+    _, matrices, state, *_ = call.operands(avals)
     rank, results = state[0].ndim - 1 - bool(matrices), len(_abstract(*avals, call=call))
     batch = Batch.of(rank, _starts(avals, call), [1] * results)
-    first = len(state + rings) + len(call.step.outputs + call.step.terms)
-    learnt = range(first, first + len(call.wiring.weights(matrices, "learn")))
+    learnt = _learnt(avals, call)
     summed = tuple(1 + k if k < call.mapped else None for k in range(rank))
     return replace(
         batch, results=tuple(summed if k in learnt else x for k, x in enumerate(batch.results))

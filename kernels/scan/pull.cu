@@ -129,27 +129,17 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
   __device__ __forceinline__ Some entries_at(u32 k, u32 first, u32 end) const {
     const Transfer& transfer = p.transfers[k];
     const u32 at = first < end ? first : 0;
-    return {streamed<kDepth>(transfer.places + at),
-            streamed<kDepth>(static_cast<const Real*>(transfer.weights) + at)};
+    const Real* weights = static_cast<const Real*>(transfer.weights) + at;
+    constexpr u32 kAtOnce = 16 / sizeof(Real);
+    Some some{read_whole<Vector<u32, kDepth>>(transfer.places + at)};
+#pragma unroll
+    for (u32 j = 0; j < kDepth; ++j)
+      some.weights[j] = read_whole<Vector<Real, kAtOnce>>(weights + j / kAtOnce * kAtOnce)[j % kAtOnce];
+    return some;
   }
 
   __device__ __forceinline__ Some first_of(u32 k, Entries entries, u32 lane) const {
     return entries_at(k, start_of(entries, lane), entries.end);
-  }
-
-  template <int Count, class T>
-  __device__ static Vector<T, Count> streamed(const T* address) {
-    Vector<T, Count> values;
-    uint4 words[sizeof(values) / 16];
-#pragma unroll
-    for (u32 k = 0; k < sizeof(values) / 16; ++k)
-#ifdef XCS
-      words[k] = __ldcs(reinterpret_cast<const uint4*>(address) + k);
-#else
-      words[k] = __ldg(reinterpret_cast<const uint4*>(address) + k);
-#endif
-    memcpy(&values, words, sizeof(values));
-    return values;
   }
 
   // Over the warp's share of those `lanes`. `next` has the first entries, and gets the later row's.
@@ -172,13 +162,9 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
       Real weights[kDepth];
 #pragma unroll
       for (u32 j = 0; j < kDepth; ++j) {
-        const bool is_own = first + j - entries.first < entries.count();
+        const bool is_own = entries.has(first + j);
         const u32 place = is_own ? next.places[j] : ~0u;
-#ifdef XCG
-        read[j] = reinterpreted<Run>(__ldcg(reinterpret_cast<const uint4*>(from + turn(place) * kRuns)));
-#else
         read[j] = IsStaged ? from[min(place - ring.nearest, ring.reach) * kRuns] : from[u64(turn(place)) * kRuns];
-#endif
         weights[j] = is_own ? next.weights[j] : 0;
       }
       is_last = __all_sync(kAllLanes, first + apart >= entries.end);
@@ -191,9 +177,7 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
 #pragma unroll
         for (u32 s = 0; s < kRun; ++s) sum[s] += weights[j] * read[j][s];
       }
-#ifndef XNOLEARN
-      if (Learns && fired && first < entries.end) add_gradients(k, first, run, fired, spikes, read);
-#endif
+      if (Learns && fired && first < entries.end) add_gradients(k, entries, first, run, fired, spikes, read);
       first += apart;
     } while (!is_last);
 #pragma unroll
@@ -205,7 +189,7 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
     return sum;
   }
 
-  __device__ __forceinline__ void add_gradients(u32 k, u32 first, u32 run, u32 fired, Run spikes,
+  __device__ __forceinline__ void add_gradients(u32 k, Entries entries, u32 first, u32 run, u32 fired, Run spikes,
                                                 const Run (&read)[kDepth]) const {
     const Transfer& transfer = p.transfers[k];
     // Those of the samples that have a bit.
@@ -215,8 +199,10 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
       for (u32 s = 0; s < kRun; ++s) {
 #pragma unroll
         for (u32 j = 0; j < kDepth; ++j)
-          if (bits >> s & 1 && read[j][s] != 0) terms[j] += spikes[s] * read[j][s];
+          if (bits >> s & 1) terms[j] += spikes[s] * read[j][s];
       }
+#pragma unroll
+      for (u32 j = 0; j < kDepth; ++j) terms[j] = entries.has(first + j) ? terms[j] : 0;
       add_together(static_cast<Real*>(transfer.gradients) + (u64(pool) * transfer.entries + first), terms);
     };
     if (p.pooled >= this->samples()) return add(0, fired);

@@ -53,6 +53,7 @@ struct Entries {
   u32 first, end;
 
   __device__ u32 count() const { return end - first; }
+  __device__ bool has(u32 entry) const { return entry - first < count(); }
 };
 
 // A block's rows of one transfer.

@@ -53,6 +53,31 @@ struct Block {
       move_strip(local, trial.population_of(strip_number(local)), local, to_cache);
   }
 
+  // After the variables, if `kHasCachedRows`: where a strip's rows start in its `k`-th link.
+  __device__ u32* offsets(u32 local, u32 k) const {
+    Real* end = cache + pieces(p.strips, p.team_size) * p.cached_variables * kStrip;
+    return reinterpret_cast<u32*>(end) + ((local << kFanLog2) + k) * (kStrip + 1);
+  }
+
+  __device__ void cache_rows() const {
+    for (u32 local = threadIdx.x / kWarp; strip_number(local) < p.strips; local += blockDim.x / kWarp) {
+      const Population& population = trial.population(trial.population_of(strip_number(local)));
+      const u32 first = (strip_number(local) - population.first_strip) * kStrip;
+      for (u32 k = 0; k < population.links; ++k) {
+        const Link& link = trial.link(population.first_link + k);
+        for (u32 at = threadIdx.x % kWarp; link.kind == LinkKind::kStored && at <= kStrip; at += kWarp)
+          offsets(local, k)[at] = offset_of(trial, link, min(first + at - link.first, link.count));
+      }
+    }
+  }
+
+  // The `row` is that of a strip's `neuron` in its `k`-th link. The end may be before the first.
+  __device__ Entries entries(const Link& link, u32 row, u32 local, u32 k, u32 neuron) const {
+    if (kHasDraws && link.kind == LinkKind::kDrawn) return {0, link.entries};
+    if (kHasCachedRows) return {offsets(local, k)[neuron], offsets(local, k)[neuron + 1]};
+    return {offset_of(trial, link, row), offset_of(trial, link, row + 1)};
+  }
+
   __device__ void load() const {
     const Real* pending = p.pending.of<Real>(trial.index);
     for_each_sum(trial, team, [&](u64 place, Scale<Real> scale) {
@@ -66,6 +91,7 @@ struct Block {
       if (!sum.try_to_add(true, expected, scale)) sum.add_to_bins(expected);
     });
     move_variables(true);
+    if (kHasCachedRows) cache_rows();
   }
 
   __device__ void store() const {

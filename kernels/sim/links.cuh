@@ -7,13 +7,10 @@ struct Entries {
   u32 first, end;
 };
 
-// The end may be before the first.
+// Traced offsets are unchecked, so they are clamped.
 template <class Real>
-__device__ inline Entries entries_of(const Trial<Real>& trial, const Link& link, u32 row) {
-  if (kHasDraws && link.kind == LinkKind::kDrawn) return {0, link.entries};
-  // Traced offsets are unchecked, so they are clamped.
-  const i32* offsets = link.indptr.of<i32>(trial.index) + row;
-  return {u32(max(__ldg(offsets), 0)), min(u32(max(__ldg(offsets + 1), 0)), link.entries)};
+__device__ inline u32 offset_of(const Trial<Real>& trial, const Link& link, u32 row) {
+  return min(u32(max(__ldg(link.indptr.of<i32>(trial.index) + row), 0)), link.entries);
 }
 
 __device__ inline u32 task_size(const Link& link) { return kHasDraws ? link.task : kTask; }

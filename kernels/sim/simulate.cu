@@ -29,7 +29,7 @@ struct Stepper : Block<Real, Cached, Width> {
   }
 
   // A group of lanes takes one link of one spike. The last warps go first: they may have no strip.
-  __device__ void spread(u32 spikes, u32 step) const {
+  __device__ void spread(u32 spikes, u32 base, u32 step) const {
     const u32 lanes = 1 << kLanesLog2, lane = threadIdx.x & (lanes - 1);
     for (u32 pair = (blockDim.x - 1 - threadIdx.x) >> kLanesLog2; pair < spikes << kFanLog2;
          pair += blockDim.x >> kLanesLog2) {
@@ -53,7 +53,7 @@ struct Stepper : Block<Real, Cached, Width> {
           continue;
         }
       }
-      const auto [first, end] = entries_of(trial, link, row);
+      const auto [first, end] = this->entries(link, row, base + neuron / kStrip, k, neuron % kStrip);
       const Outlet<Real> outlet(trial, link, trial.now);
       if (end <= first + kLongestLocalRow) {
         deliver<kInFlight>(trial, link, outlet, row, first + lane, end, lanes);
@@ -113,7 +113,7 @@ struct Stepper : Block<Real, Cached, Width> {
         __syncthreads();
         if (threadIdx.x == 0) fired.counts[parity ^ 1] = 0;
         if (number < p.strips) this->record(mine, bits, step);
-        spread(fired.counts[parity], step);
+        spread(fired.counts[parity], base, step);
       }
       if (kHasSchedules && step + 1 < steps) work.schedule(trial.clock() + 1);
       if (const u32 tasks = team.sync(); tasks || kHasSharedRules) {

@@ -26,7 +26,7 @@ struct Windows : Block<Real, Cached, Width> {
     const u32 place = Cached == kAllVariables ? local : threadIdx.x / kWarp, now = trial.now;
     const Neurons<Real, Width> mine = this->strip(local, index, Cached >= kAllVariables, place);
 #ifndef XNOSUMS
-    mine.prefetch_sums(length - kHasRounds);
+    if (kHasRounds) mine.prefetch_sums(length - 1);
 #endif
     if (Cached == kCurrentVariables) this->move_strip(local, index, place, true);
     u64 steps = 0;
@@ -44,7 +44,7 @@ struct Windows : Block<Real, Cached, Width> {
   }
 
   // Each lane has a whole row, or none. The warp cuts them up together.
-  __device__ void write_tasks(Task row, Task* to, bool is_urgent) const {
+  __device__ void write_tasks(Task row, Task* to) const {
     const u32 lane = threadIdx.x % kWarp;
     const u32 tasks = row.end > row.first ? tasks_of(trial.link(row.link), row.first, row.end) : 0;
     u32 through = tasks;
@@ -61,19 +61,15 @@ struct Windows : Block<Real, Cached, Width> {
         owner += __shfl_sync(kAllLanes, through, owner + apart - 1) <= k ? apart : 0;
       const auto of_owner = [&](u32 value) { return __shfl_sync(kAllLanes, value, owner); };
       const u32 number = of_owner(row.link);
-      const Link& link = trial.link(number);
-      const Task task = task_of(link, number, of_owner(row.steps), of_owner(row.row),
+      const Task task = task_of(trial.link(number), number, of_owner(row.steps), of_owner(row.row),
                                 of_owner(row.first), of_owner(row.end), k - of_owner(through - tasks));
-#ifndef XNOPF
-      if (is_urgent && k < total) prefetch(trial, link, task.first, task.end, 0, 1);
-#endif
       const u32 place = __shfl_sync(kAllLanes, start, 0) + k;
       if (k < total && place < p.queue_capacity) to[place] = task;
     }
   }
 
   // A lane takes one link of one neuron that fired.
-  __device__ void enqueue(u32 local, u32 index, u64 steps, Task* to, bool is_urgent) const {
+  __device__ void enqueue(u32 local, u32 index, u64 steps, Task* to) const {
     if (!__any_sync(kAllLanes, steps != 0)) return;
     const Population& population = trial.population(index);
     const u32 lane = threadIdx.x % kWarp;
@@ -94,8 +90,8 @@ struct Windows : Block<Real, Cached, Width> {
       const u32 row =
           (strip_number(local) - population.first_strip) * kStrip + burst.neuron - link.first;
       const auto [first, end] =
-          has_link && row < link.count ? entries_of(trial, link, row) : Entries{};
-      write_tasks({u16(number), burst.steps, row, first, end}, to, is_urgent);
+          has_link && row < link.count ? this->entries(link, row, local, k, burst.neuron) : Entries{};
+      write_tasks({u16(number), burst.steps, row, first, end}, to);
     }
     __syncwarp();
   }
@@ -151,7 +147,7 @@ struct Windows : Block<Real, Cached, Width> {
 #ifdef XTIME
         any = __any_sync(kAllLanes, fired != 0); t2 = clock();
 #endif
-        enqueue(local, index, fired, queue(parity), window < 3);
+        enqueue(local, index, fired, queue(parity));
         if (!kHasRounds) break;
       }
       if (kHasSchedules && step + 1 < steps) work.schedule(trial.clock() + 1);

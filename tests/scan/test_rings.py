@@ -1,5 +1,6 @@
 """Cycles through sparse matrices and delays, against dense twins in plain JAX."""
 
+import os
 from functools import partial
 
 import jax
@@ -12,6 +13,7 @@ import jax_ops as jo
 from jax_ops._scan import kernel, recurrence
 from jax_ops._scan.needs import needs
 from tests.scan.models import lif
+from tests.sharding.meshes import each_axis_type, mesh_of, placed
 from tests.support import assert_close
 
 STEPS, SLOTS = 11, 5
@@ -181,6 +183,62 @@ def over_parameters(gradient):
 @pytest.mark.parametrize("transform", [over_trials, over_parameters])
 def test_a_mapped_gradient(rng, x64, transform):
     assert_as_dense(networks(rng)["delayed"], transform=transform)
+
+
+def summed_over(loss, axes):
+    """Over two members, which differ in the arguments that have an axis."""
+
+    def total(*arguments):
+        doubled = partial(jax.tree.map, lambda x: jnp.stack([x, 0.9 * x]))
+        given = [x if axis is None else doubled(x) for x, axis in zip(arguments, axes, strict=True)]
+        return (jax.vmap(loss, axes)(*given) * jnp.array([1, -2])).sum()
+
+    return total
+
+
+TRIALS, MODELS = (None, None, 0), (0, None, None)
+GRADIENTS_OF_MAPS = {
+    "trials": lambda f: jax.grad(summed_over(f, TRIALS)),
+    "trials of trials": lambda f: jax.grad(summed_over(summed_over(f, TRIALS), TRIALS)),
+    "models of trials": lambda f: jax.grad(summed_over(summed_over(f, TRIALS), MODELS)),
+    "trials of models": lambda f: jax.grad(summed_over(summed_over(f, MODELS), TRIALS)),
+    "mapped again": lambda f: over_trials(jax.grad(summed_over(f, TRIALS))),
+}
+
+
+@pytest.mark.parametrize("name", GRADIENTS_OF_MAPS)
+def test_the_gradient_of_a_map(rng, x64, name):
+    step, *floats = networks(rng)["recurrent"]
+
+    def gradient(ops):
+        return jax.jit(GRADIENTS_OF_MAPS[name](lambda *x: loss(ops, step, *x)[0]))(*floats)
+
+    got, expected = gradient(Sparse()), gradient(Dense())
+    for key in expected:
+        assert abs(got[key] - expected[key]).max() <= 1e-10 * abs(expected[key]).max()
+
+
+@each_axis_type
+def test_the_gradient_of_sharded_trials(rng, x64, kind):
+    (step, parameters, init, xs), mesh = networks(rng)["recurrent"], mesh_of(kind, data=4)
+    trials = xs * rng.uniform(0.5, 1, (8, 1, 1, 1))
+
+    def gradient(ops, *arguments):
+        each = jax.vmap(lambda p, xs: loss(ops, step, p, init, xs)[0], (None, 0))
+        return jax.jit(jax.grad(lambda *x: each(*x).sum()))(*arguments)
+
+    with jax.set_mesh(mesh):
+        got = gradient(Sparse(), placed(parameters, mesh), placed(trials, mesh, "data"))
+    assert_close(got, gradient(Dense(), parameters, trials), 1e-10)
+
+
+def test_trials_add_to_one_gradient_of_the_weights(rng):
+    step, parameters, init, xs = networks(rng, (), 8, 50_000)["recurrent"]
+    each = jax.vmap(lambda p, xs: loss(Sparse(), step, p, init, xs)[0], (None, 0))
+    gradient = jax.jit(jax.grad(lambda *x: each(*x).sum()))
+    trials = 32 * (os.cpu_count() or 1)
+    memory = gradient.lower(parameters, np.stack([xs] * trials)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < trials * parameters["w"].nbytes / 4
 
 
 @pytest.mark.parametrize("name", ["learnt delays", "two layers"])

@@ -139,10 +139,10 @@ impl Job {
 
         let entries = self.entries / blocks;
         let hundredths = match (self.is_reversed, place != GLOBAL) {
-            (true, true) => 15 + 5 * samples,
+            (true, true) => 35 + 7 * samples,
             (true, false) => {
                 let is_cached = self.read * samples * self.bytes <= CACHED_BYTES;
-                15 + (samples * self.bytes).div_ceil(32) * if is_cached { 40 } else { 110 }
+                60 + (samples * self.bytes).div_ceil(32) * if is_cached { 40 } else { 80 }
             }
             // One neuron in twenty is taken to spike.
             (false, true) => 5 * samples,

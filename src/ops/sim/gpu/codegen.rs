@@ -57,6 +57,8 @@ pub struct Traits {
     pub is_cluster: bool,
     /// Whether a warp takes several strips in turn.
     pub has_rounds: bool,
+    /// Whether a block has the offsets of its rows in shared memory.
+    pub has_cached_rows: bool,
     /// Whether any link has one for each entry.
     pub has_own_weights: bool,
     pub has_own_delays: bool,
@@ -74,6 +76,7 @@ impl Traits {
         let Self {
             is_cluster,
             has_rounds,
+            has_cached_rows,
             has_own_weights,
             has_own_delays,
             has_wide_delays,
@@ -85,6 +88,7 @@ impl Traits {
             (self.inline_starts.is_some(), self.inline_starts.unwrap_or_default());
         Generated::new(format!(
             "constexpr bool kIsCluster = {is_cluster}, kHasRounds = {has_rounds};\n\
+             constexpr bool kHasCachedRows = {has_cached_rows};\n\
              constexpr bool kHasOwnWeights = {has_own_weights}, kHasOwnDelays = {has_own_delays};\n\
              constexpr bool kHasWideDelays = {has_wide_delays}, kHasInlineTables = {is_inline};\n\
              constexpr unsigned kLanesLog2 = {lanes}, kFanLog2 = {fan}, kInFlight = {in_flight};\n\

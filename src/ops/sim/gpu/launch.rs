@@ -78,6 +78,7 @@ pub fn kernels() -> Vec<Kernel> {
             let traits = match is_whole {
                 true => Traits {
                     has_rounds: true,
+                    has_cached_rows: true,
                     has_own_weights: true,
                     has_own_delays: true,
                     has_wide_delays: true,
@@ -180,6 +181,11 @@ fn launch(arguments: &Arguments<Device>, is_windowed: bool, gpu: &Gpu) -> Result
     let fits = |&(_, bytes): &(usize, usize)| FIXED_SHARED_BYTES + bytes <= gpu.most_shared_bytes();
     let (cached, shared_bytes) = choices.into_iter().find(fits).unwrap_or((NOTHING, 0));
 
+    let offsets = tables.strips.div_ceil(team_size) * tables.fan.next_power_of_two() * (WARP * width + 1);
+    let with_rows = shared_bytes + offsets * size_of::<u32>();
+    let has_cached_rows = cached == ALL_VARIABLES && fits(&(cached, with_rows));
+    let shared_bytes = if has_cached_rows { with_rows } else { shared_bytes };
+
     let is_inline = tables.words.len() <= INLINE_WORDS;
     let ruled = inputs.wirings.iter().flat_map(|wiring| &wiring.views).map(|view| &view.0);
     let mut delays =
@@ -187,6 +193,7 @@ fn launch(arguments: &Arguments<Device>, is_windowed: bool, gpu: &Gpu) -> Result
     let traits = Traits {
         is_cluster,
         has_rounds: tables.strips > team_size * warps,
+        has_cached_rows,
         has_own_weights: inputs.matrices.iter().any(|matrix| matrix.weights.width > 1),
         has_own_delays: delays.clone().any(|own| own.width > 1),
         has_wide_delays: delays.any(|own| own.buffer.dtype().size() > 1),

@@ -12,6 +12,8 @@ pub const WARP: usize = 32;
 /// A block has a multiple of this many.
 pub const WARPS_APART: usize = 8;
 
+/// In windows, a thread takes two neurons rather than leave fewer.
+const DRAINING_WARPS: usize = 12;
 const NEURONS_FOR_A_BLOCK: usize = 128;
 const ENTRIES_FOR_A_BLOCK: usize = 1 << 15;
 const ENTRIES_FOR_A_LANE: usize = 4;
@@ -72,9 +74,10 @@ impl Shape {
 
         // Spare warps deliver spikes.
         let spare = if is_windowed { WARPS_APART } else { 1 };
-        let fits = |&width: &usize| strips(WARP * width) <= blocks * (MOST_WARPS - spare);
-        let mut widths = [1].into_iter().chain(is_windowed.then_some(2));
-        let width = widths.find(fits).unwrap_or(MOST_WIDTH);
+        let wished = if is_windowed { DRAINING_WARPS } else { spare };
+        let fits = |&width: &usize| strips(WARP * width) <= blocks * (MOST_WARPS - wished);
+        let widths = if is_windowed { [1, 2] } else { [1, MOST_WIDTH] };
+        let width = widths.into_iter().find(fits).unwrap_or(widths[1]);
         let busy = strips(WARP * width).div_ceil(blocks);
         let warps = if is_windowed {
             MOST_WARPS
