@@ -49,12 +49,25 @@ def numpy_generator(key: jax.Array) -> np.random.Generator:
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
+def normals(rng: np.random.Generator, mean: float, spread: float, count: int) -> np.ndarray:
+    """In place, since new arrays of this size take longer than their arithmetic."""
+    values = rng.standard_normal(count, np.float32)
+    values *= spread
+    values += 1
+    values *= mean
+    return values
+
+
 def delay_steps(rng: np.random.Generator, mean: float, count: int) -> np.ndarray:
     """As in NEST, one below half a step is drawn again, and `v` first moves a step after it."""
-    delays = mean * (1 + 0.5 * rng.standard_normal(count, np.float32))
-    while len(short := np.flatnonzero(delays < DT / 2)):
-        delays[short] = mean * (1 + 0.5 * rng.standard_normal(len(short), np.float32))
-    return np.minimum(np.floor(delays / DT + 1.5), LONGEST_DELAY_STEPS).astype(np.uint8)
+    delays = normals(rng, mean, 0.5, count)
+    short = np.flatnonzero(delays < DT / 2)
+    while len(short):
+        delays[short] = normals(rng, mean, 0.5, len(short))
+        short = short[delays[short] < DT / 2]
+    delays /= DT
+    delays += 1.5
+    return np.minimum(delays, LONGEST_DELAY_STEPS, out=delays).astype(np.uint8)
 
 
 def project(
@@ -62,7 +75,7 @@ def project(
 ) -> sim.Projection:
     W = jo.connect.fixed_total(key, (source.size, target.size), count, allow_repeats=True)
     rng = numpy_generator(jax.random.fold_in(key, 1))
-    weights = weight * (1 + 0.1 * rng.standard_normal(count, np.float32))
+    weights = normals(rng, weight, 0.1, count)
     steps = delay_steps(rng, 1.5 if weight > 0 else 0.75, count)
     return sim.Projection(source, target, W.with_data(weights), delay_steps=steps)
 

@@ -41,11 +41,16 @@ def fill_rows(
     def fill(block: tuple[int, int], rng: np.random.Generator) -> None:
         first, end = block
         rows, lengths = np.arange(first, end, dtype=np.int64), np.diff(indptr[first : end + 1])
-        if repeats:
-            keys = _drawn(rng, np.repeat(rows, lengths), columns, forbidden(rows), repeats)
-        else:
-            keys = _distinct(rng, rows, lengths, columns, forbidden(rows))
-        indices[indptr[first] : indptr[end]] = keys & 0xFFFFFFFF
+        taken, own = forbidden(rows), indices[indptr[first] : indptr[end]]
+        if not repeats:
+            own[:] = _distinct(rng, rows, lengths, columns, taken) & 0xFFFFFFFF
+        elif taken.size or len(rows) * columns > np.iinfo(np.int32).max:
+            own[:] = _drawn(rng, np.repeat(rows, lengths), columns, taken, repeats) & 0xFFFFFFFF
+        else:  # The same, with keys of half the width.
+            starts = np.repeat(np.arange(len(rows), dtype=np.int32) * columns, lengths)
+            np.add(starts, rng.integers(columns, size=len(own), dtype=np.int32), own)
+            own.sort()
+            own -= starts
 
     in_threads(fill, pairwise(cuts), rng.spawn(len(cuts) - 1))
     return indices

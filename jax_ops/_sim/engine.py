@@ -201,7 +201,9 @@ def _native(
         ]
         sums = packing.joined_sums(given) if given else sums
     arrays = [x.array for x in packing.recorders(plan, state, probes, capacity)]
-    inputs = [packed.integers, packed.scalars, packed.rows, scales, packed.columns[:1]]
+    are_shared = all(len(x) == 1 for x in jax.tree.leaves(plan.populations))
+    rows = packed.rows[:1] if are_shared else packed.rows
+    inputs = [packed.integers, packed.scalars, rows, scales, packed.columns[:1]]
     sums, variables, pending, shown, *rest, _, _ = call_updating(
         "simulate",
         inputs + _lists(plan, packed.entry_rows),

@@ -38,19 +38,16 @@ struct Neurons {
         trial.sum(trial.ring(first_of(population.first_ring) + k).place(trial.now, first)).words);
   }
 
-  // Has the sums of so many later steps fetched, since the rings may be too large for the cache.
+  // Has the sums of so many steps fetched, since the rings may be too large for the cache.
   __device__ void prefetch_sums(u32 steps) const {
-#ifndef XLINE
-#define XLINE 128
-#endif
     // The lanes whose sums share a line take different steps.
-    constexpr u32 kSharing = XLINE / sizeof(Sums);
+    constexpr u32 kSharing = 128 / sizeof(Sums);
     const u32 lane = threadIdx.x % kWarp;
 #pragma unroll 1
     for (u32 k = 0; k < population.rings; ++k) {
       const Ring ring = trial.ring(first_of(population.first_ring) + k);
 #pragma unroll 1
-      for (u32 later = 1 + lane % kSharing; later <= steps; later += kSharing)
+      for (u32 later = lane % kSharing; later < steps; later += kSharing)
         prefetch_line(trial.sum(ring.place(trial.now + later, first)).words);
     }
   }

@@ -25,9 +25,7 @@ struct Windows : Block<Real, Cached, Width> {
   __device__ u64 advance_window(u32 local, u32 index, u32 step, u32 length) const {
     const u32 place = Cached == kAllVariables ? local : threadIdx.x / kWarp, now = trial.now;
     const Neurons<Real, Width> mine = this->strip(local, index, Cached >= kAllVariables, place);
-#ifndef XNOSUMS
-    if (kHasRounds) mine.prefetch_sums(length - 1);
-#endif
+    if (kHasRounds) mine.prefetch_sums(length);
     if (Cached == kCurrentVariables) this->move_strip(local, index, place, true);
     u64 steps = 0;
 #pragma unroll 1

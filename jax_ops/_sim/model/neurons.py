@@ -181,7 +181,10 @@ class LI(Neuron):
 
 def _leak(cell: "LI | LIF", v: Any, drive: Drive, clock: Clock) -> Any:
     """How far `v` moves in a step, without its jumps."""
-    pull = cell.rest - v + cell.resistance * (drive.current - drive.conductance * v)
+    # No compiler may drop a product with 0.
+    is_absent = type(drive.conductance) is float and drive.conductance == 0
+    current = drive.current if is_absent else drive.current - drive.conductance * v
+    pull = cell.rest - v + cell.resistance * current
     return pull * (clock.span((1 + cell.resistance * drive.conductance) / cell.tau) / cell.tau)
 
 

@@ -6,7 +6,7 @@ use std::{iter, mem, ops::Range};
 use memmap2::{Mmap, MmapMut};
 
 use super::schedule::{ALL_SET, Pass, Place, Schedule, Work, ZERO};
-use super::x86::{Arithmetic, Assembler, Comparison, MASK_VECTOR, Operand, Vectors};
+use super::x86::{Arithmetic, Assembler, Comparison, MASK_VECTOR, MASKS, Operand, Vectors};
 use crate::dtype::DType;
 use crate::program::ir::Value;
 
@@ -22,7 +22,7 @@ pub struct Loops {
 impl Loops {
     /// There are none where the system forbids making code.
     pub fn new(schedule: &Schedule, register_bytes: usize, vectors: Vectors) -> Option<Self> {
-        let mut assembler = Assembler { bytes: vec![], vectors, is_double: false };
+        let mut assembler = Assembler { bytes: vec![], vectors, is_double: false, mask: 0 };
         let (mut starts, mut first) = (vec![None; schedule.passes.len()], 0);
         let width = |pass: &Pass| {
             Some(schedule.widths[pass.result]).filter(|&width| width >= 4 && plain(pass).is_some())
@@ -33,8 +33,8 @@ impl Loops {
                 starts[first] = Some((assembler.bytes.len(), passes.end));
                 assembler.is_double = width == 8;
                 assembler.function(|assembler| {
-                    Body { schedule, assembler, register_bytes, held: Default::default() }
-                        .emit(passes);
+                    let (held, masks) = Default::default();
+                    Body { schedule, assembler, register_bytes, held, masks }.emit(passes);
                 });
             }
             first += run.len();
@@ -115,6 +115,8 @@ struct Body<'a> {
     register_bytes: usize,
     /// What each vector holds. Other values are in their places.
     held: [Option<Value>; SPARE[0] as usize],
+    /// And what each mask register holds, with AVX-512.
+    masks: [Option<Value>; MASKS],
 }
 
 impl Body<'_> {
@@ -139,7 +141,7 @@ impl Body<'_> {
                     self.assembler.store(place, own.unwrap_or(SPARE[1]));
                 }
             }
-            for slot in &mut self.held {
+            for slot in self.held.iter_mut().chain(&mut self.masks) {
                 slot.take_if(|value| last_uses[*value] <= number);
             }
         }
@@ -156,6 +158,7 @@ impl Body<'_> {
             Plain::Arithmetic(op) => {
                 self.assembler.arithmetic(op, to, a, b);
                 if let Arithmetic::Min | Arithmetic::Max = op {
+                    self.claim_mask(None);
                     self.assembler.compare(
                         Comparison::Unordered,
                         MASK_VECTOR,
@@ -166,13 +169,18 @@ impl Body<'_> {
                 }
             }
             Plain::Comparison(comparison) => {
+                self.claim_mask(Some(pass.result));
                 self.assembler.compare(comparison, to, a, b);
                 self.assembler.keep_comparison(to, self.at(ALL_SET));
             }
             _ => {
                 let is_usable = self.assembler.vectors == Vectors::Avx && a != SPARE[0];
                 let mask = if is_usable { a } else { MASK_VECTOR };
-                if !is_usable {
+                let known = self.masks.iter().position(|&held| held == Some(operands[0]));
+                if let Some(known) = known {
+                    self.assembler.mask = known;
+                } else if !is_usable {
+                    self.claim_mask(Some(operands[0]));
                     // As a float, a mask is zero or NaN.
                     self.assembler.compare(Comparison::Unequal, mask, a, self.at(ZERO));
                 }
@@ -186,6 +194,14 @@ impl Body<'_> {
         let vector = self.held.iter().position(Option::is_none)?;
         self.held[vector] = Some(value);
         Some(vector as u8)
+    }
+
+    fn claim_mask(&mut self, value: Option<Value>) {
+        if self.assembler.vectors == Vectors::Avx512 {
+            let free = self.masks.iter().position(Option::is_none);
+            self.assembler.mask = free.unwrap_or((self.assembler.mask + 1) % MASKS);
+            self.masks[self.assembler.mask] = value;
+        }
     }
 
     fn at(&self, place: Place) -> Operand {

@@ -147,13 +147,13 @@ impl<'a> Interpreter<'a> {
             let means = counts[next].map(|Count { mean, .. }| unsafe {
                 slice::from_raw_parts(address(mean), BLOCK * schedule.widths[mean])
             });
-            let is_undriven = || {
+            let driven = means.map(|means| {
                 vectorized_widely(
                     #[inline(always)]
-                    || means.is_some_and(random::is_zero),
+                    || random::driven(means),
                 )
-            };
-            let skipped = counts[next].and_then(|count| count.pass).filter(|_| is_undriven());
+            });
+            let skipped = counts[next].and_then(|count| count.pass).filter(|_| driven == Some(0));
             let result = skipped.map_or(result, |pass| schedule.passes[pass].result);
             let is_whole = matches!(work, Work::Random(_) | Work::Poisson);
             let count = if is_whole { BLOCK } else { wanted.next_multiple_of(STRIDE) };
@@ -173,7 +173,7 @@ impl<'a> Interpreter<'a> {
                     || match (work, schedule.widths[result]) {
                         (_, 4) if skipped.is_some() => random::no_events::<f32>(out),
                         _ if skipped.is_some() => random::no_events::<f64>(out),
-                        (Work::Random(stream), _) => random::words(counter, stream, means, out),
+                        (Work::Random(stream), _) => random::words(counter, stream, driven, out),
                         (_, 4) => random::poisson::<f32>(operands, out),
                         _ => random::poisson::<f64>(operands, out),
                     },

@@ -3,14 +3,16 @@
 use std::hint::black_box;
 use std::iter;
 
-use bytemuck::{from_bytes, from_bytes_mut};
+use bytemuck::{cast_slice, from_bytes, from_bytes_mut};
 
 use crate::program::block::{BLOCK, Block};
 use crate::real::Real;
+use crate::simd::for_each_bit;
 use crate::threefry::threefry;
 
 /// Elements that draw together, until the last of them has its count.
 const LANES: usize = 32;
+const PARTS: usize = 4;
 
 /// What a block's random numbers depend on.
 #[derive(Clone, Copy)]
@@ -21,30 +23,33 @@ pub struct Counter {
     pub first: usize,
 }
 
+/// A bit for each of the `PARTS` of a block of Poisson means that is not all zeros.
 #[inline(always)]
-pub fn is_zero(bytes: &[u8]) -> bool {
-    bytes.iter().fold(0, |any, &byte| any | byte) == 0
+pub fn driven(means: &[u8]) -> u8 {
+    let (pieces, mut parts) = (cast_slice::<_, u32>(means).as_chunks::<{ BLOCK / PARTS }>().0, 0);
+    // An f64 has two words.
+    let shift = usize::from(pieces.len() > PARTS);
+    for (k, piece) in pieces.iter().enumerate() {
+        parts |= u8::from(piece.iter().fold(false, |any, &word| any | (word != 0))) << (k >> shift);
+    }
+    parts
 }
 
-/// If they are for Poisson counts of these `means`, words that cannot matter may be any.
+/// Outside any `driven` parts, the words may be any.
 #[inline(always)]
-pub fn words(
-    Counter { key, step, first }: Counter,
-    stream: u32,
-    means: Option<&[u8]>,
-    out: &mut [u8],
-) {
+pub fn words(Counter { key, step, first }: Counter, stream: u32, driven: Option<u8>, out: &mut [u8]) {
     const PAIRS: usize = BLOCK / 2;
-    const PARTS: usize = 4;
     let key = [key[0].wrapping_add((step >> 32) as u32), key[1].wrapping_add(stream)];
     let pairs = from_bytes_mut::<[[u32; 2]; PAIRS]>(out);
-    let Some(means) = means else { return draw(key, [(first / 2) as u32, step as u32], pairs) };
+    let Some(driven) = driven.filter(|driven| driven.count_ones() < PARTS as u32) else {
+        return draw(key, [(first / 2) as u32, step as u32], pairs);
+    };
     let parts = pairs.as_chunks_mut::<{ PAIRS / PARTS }>().0;
-    for (k, (part, means)) in iter::zip(parts, means.chunks(means.len() / PARTS)).enumerate() {
-        if !is_zero(means) {
-            draw(key, [(first / 2 + k * PAIRS / PARTS) as u32, step as u32], part);
-        }
-    }
+    for_each_bit(
+        driven.into(),
+        #[inline(always)]
+        |k| draw(key, [(first / 2 + k * PAIRS / PARTS) as u32, step as u32], &mut parts[k]),
+    );
 }
 
 /// The words stay apart until the end, or their vectors would be half as wide.
@@ -73,6 +78,10 @@ pub fn poisson<T: Real>(operands: [&[u8]; 3], out: &mut [u8]) {
         operands.map(|bytes| from_bytes::<Block<T>>(bytes).as_chunks::<LANES>().0);
     let out = from_bytes_mut::<Block<T>>(out).as_chunks_mut::<LANES>().0;
     for (part, out) in out.iter_mut().enumerate() {
+        if !rests[part].iter().fold(false, |any, &rest| any | (rest > T::zero())) {
+            iter::zip(out, rests[part]).for_each(|(count, rest)| *count = rest * T::zero());
+            continue;
+        }
         let (means, mut chances, mut rests) = (&means[part], of_none[part], rests[part]);
         let mut counts = [T::zero(); LANES];
         for i in 0..LANES {

@@ -1,4 +1,7 @@
 //! The few x86-64 vector instructions that fused loops need, all of which share one layout.
+//!
+//! With AVX-512, each is issued twice, the second time for the next 64 bytes and in the upper half of
+//! the registers. A neuron's step is a long chain, and two of them keep the processor busier.
 
 /// Which vectors the code uses.
 #[derive(Clone, Copy, PartialEq)]
@@ -61,12 +64,30 @@ pub enum Comparison {
 
 /// Callers may use the vectors below this one, which is for a comparison that is used at once.
 pub const MASK_VECTOR: u8 = 15;
-const MASK_REGISTER: u8 = 1;
+/// The comparisons that AVX-512 can hold, each in two mask registers.
+pub const MASKS: usize = 3;
+const ZEROING: u8 = 0x80;
+
+/// An instruction, less its operands.
+#[derive(Clone, Copy)]
+struct Form {
+    map: u8,
+    prefix: u8,
+    opcode: u8,
+    /// With AVX-512.
+    masking: u8,
+    /// A last byte.
+    suffix: Option<u8>,
+}
+
+const COMPARE: u8 = 0xc2;
 
 pub struct Assembler {
     pub bytes: Vec<u8>,
     pub vectors: Vectors,
     pub is_double: bool,
+    /// Which of the `MASKS` is "the mask register".
+    pub mask: usize,
 }
 
 impl Assembler {
@@ -75,8 +96,8 @@ impl Assembler {
         self.bytes.extend([0x31, 0xc9]); // xor ecx, ecx
         let start = self.bytes.len();
         body(self);
-        let stride = if self.vectors == Vectors::Avx { 32 } else { 64 };
-        self.bytes.extend([0x83, 0xc1, stride]); // add ecx, stride
+        let stride = if self.vectors == Vectors::Avx { 32 } else { 128 };
+        self.with_number(&[0x81, 0xc1], stride); // add ecx, stride
         self.bytes.extend([0x39, 0xd1]); // cmp ecx, edx
         self.bytes.extend([0x0f, 0x82]); // jb start
         self.bytes.extend((start as i32 - (self.bytes.len() + 4) as i32).to_le_bytes());
@@ -84,75 +105,79 @@ impl Assembler {
     }
 
     pub fn load(&mut self, to: u8, from: Operand) {
-        self.packed(0x10, to, 0, from);
+        self.encode(self.packed(0x10), to, None, from);
     }
 
     pub fn store(&mut self, to: Operand, from: u8) {
-        self.packed(0x11, from, 0, to);
+        self.encode(self.packed(0x11), from, None, to);
     }
 
     pub fn arithmetic(&mut self, op: Arithmetic, to: u8, a: u8, b: Operand) {
-        self.packed(op as u8, to, a, b);
+        self.encode(self.packed(op as u8), to, Some(a), b);
     }
 
     /// Into that vector with AVX, and with AVX-512 into the mask register.
     pub fn compare(&mut self, comparison: Comparison, to: u8, a: u8, b: Operand) {
-        self.packed(0xc2, if self.vectors == Vectors::Avx { to } else { MASK_REGISTER }, a, b);
-        self.bytes.push(comparison as u8);
+        self.encode(Form { suffix: Some(comparison as u8), ..self.packed(COMPARE) }, to, Some(a), b);
     }
 
     /// Makes sure that the vector of the last `compare` holds it.
     pub fn keep_comparison(&mut self, to: u8, all_set: Operand) {
-        const ZEROING: u8 = 0x80;
         if self.vectors == Vectors::Avx512 {
-            self.encode([1, self.is_double.into(), 0x10], ZEROING | MASK_REGISTER, to, 0, all_set);
+            self.encode(Form { masking: ZEROING | self.mask_register(), ..self.packed(0x10) }, to, None, all_set);
         }
     }
 
     /// `value` where the vector `mask` is set with AVX, and the mask register with AVX-512.
     pub fn blend(&mut self, to: u8, mask: u8, otherwise: u8, value: Operand) {
-        match self.vectors {
-            Vectors::Avx => {
-                self.encode([3, 1, 0x4a + u8::from(self.is_double)], 0, to, otherwise, value);
-                self.bytes.push(mask << 4);
-            }
-            Vectors::Avx512 => self.encode([2, 1, 0x65], MASK_REGISTER, to, otherwise, value),
-        }
+        let (map, opcode, masking, suffix) = match self.vectors {
+            Vectors::Avx => (3, 0x4a + u8::from(self.is_double), 0, Some(mask << 4)),
+            Vectors::Avx512 => (2, 0x65, self.mask_register(), None),
+        };
+        self.encode(Form { map, prefix: 1, opcode, masking, suffix }, to, Some(otherwise), value);
     }
 
-    fn packed(&mut self, opcode: u8, first: u8, second: u8, third: Operand) {
-        self.encode([1, self.is_double.into(), opcode], 0, first, second, third);
+    fn mask_register(&self) -> u8 {
+        1 + 2 * self.mask as u8
+    }
+
+    fn packed(&self, opcode: u8) -> Form {
+        Form { map: 1, prefix: self.is_double.into(), opcode, masking: 0, suffix: None }
     }
 
     /// With a three-byte VEX prefix, or an EVEX one. Both store the high bits of registers
     /// inverted.
-    fn encode(
-        &mut self,
-        [map, prefix, opcode]: [u8; 3],
-        masking: u8,
-        first: u8,
-        second: u8,
-        third: Operand,
-    ) {
+    fn encode(&mut self, form: Form, first: u8, second: Option<u8>, third: Operand) {
+        let (Form { map, prefix, opcode, masking, suffix }, is_wide) =
+            (form, self.vectors == Vectors::Avx512);
         if let Operand::Array(k) = third {
             self.with_number(&[0x48, 0x8b, 0x87], 8 * k); // mov rax, [rdi + 8 k]
         }
-        let last = if let Operand::Vector(vector) = third { vector } else { 0 };
-        let high = (!first & 8) << 4 | 0x40 | (!last & 8) << 2 | map;
-        let middle = (!second & 15) << 3 | 4 | prefix;
-        let wide = u8::from(self.is_double) << 7;
-        match self.vectors {
-            Vectors::Avx => self.bytes.extend([0xc4, high, middle]),
-            Vectors::Avx512 => {
-                self.bytes.extend([0x62, high | 0x10, wide | middle, 0x48 | masking])
+        for half in 0..=u8::from(is_wide) {
+            let own = |vector: u8| vector + 16 * half;
+            let first = if is_wide && opcode == COMPARE { self.mask_register() + half } else { own(first) };
+            let second = second.map_or(0, own);
+            let last = if let Operand::Vector(vector) = third { own(vector) } else { 0 };
+            let high = (!first & 8) << 4 | (!last & 24) << 2 | map;
+            let middle = (!second & 15) << 3 | 4 | prefix;
+            if is_wide {
+                let masking = if masking == 0 { 0 } else { masking + half };
+                let middle = u8::from(self.is_double) << 7 | middle;
+                self.bytes.extend([0x62, high | !first & 16, middle, 0x40 | (!second & 16) >> 1 | masking]);
+            } else {
+                self.bytes.extend([0xc4, high, middle]);
             }
-        }
-        let register = (first & 7) << 3;
-        match third {
-            Operand::Vector(_) => self.bytes.extend([opcode, 0xc0 | register | last & 7]),
-            Operand::Fixed(offset) => self.with_number(&[opcode, 0x86 | register], offset),
-            Operand::Moving(offset) => self.with_number(&[opcode, 0x84 | register, 0x0e], offset),
-            Operand::Array(_) => self.bytes.extend([opcode, 0x04 | register, 0x08]),
+            let (register, further) = ((first & 7) << 3, 64 * usize::from(half));
+            match third {
+                Operand::Vector(_) => self.bytes.extend([opcode, 0xc0 | register | last & 7]),
+                Operand::Fixed(offset) => self.with_number(&[opcode, 0x86 | register], offset),
+                Operand::Moving(offset) => {
+                    self.with_number(&[opcode, 0x84 | register, 0x0e], offset + further)
+                }
+                // One byte of displacement counts whole vectors.
+                Operand::Array(_) => self.bytes.extend([opcode, 0x44 | register, 0x08, half]),
+            }
+            self.bytes.extend(suffix);
         }
     }
 

@@ -166,7 +166,9 @@ impl Job {
         } else {
             256
         });
-        let threads = wanted.next_power_of_two().clamp(128, 1024);
+        // More than 512 have too few registers for a backward step.
+        let most = if self.is_reversed && elements <= MOST_ELEMENTS { 512 } else { 1024 };
+        let threads = wanted.next_power_of_two().clamp(128, most);
         let grid = Grid::new(teams * blocks, threads).sharing(listed + rings);
         let share = Share { neurons, samples, threads, place, is_cluster };
         fits.then(|| (groups.div_ceil(teams) * (clocks + 1000), share, grid))
