@@ -140,7 +140,9 @@ class Op:
             loop(*mapped_first(operands, outer), inner=op, axes=_mapped.leading(outer)),
             0,
         )
-        return self.unlisted(results), self.unlisted(axis if isinstance(axis, list) else [axis] * len(results))
+        return self.unlisted(results), self.unlisted(
+            axis if isinstance(axis, list) else [axis] * len(results)
+        )
 
 
 @partial(jax.jit, static_argnums=0, inline=True)

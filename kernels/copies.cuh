@@ -9,7 +9,8 @@ __device__ inline void start_copy(T* shared, const T* source) {
   if constexpr (__CUDA_ARCH__ < 800)
     *shared = *source;
   else if constexpr (sizeof(T) == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source)
+                 : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(source),
                  "n"(sizeof(T))

@@ -195,7 +195,12 @@ class Cycle:
         return _Pass(step, scalar, wiring, self.whole.shape)
 
     def _cotangents(
-        self, steps: int, is_active: Any, residuals: Any, cotangents: Arrays, pooled: int | None = None
+        self,
+        steps: int,
+        is_active: Any,
+        residuals: Any,
+        cotangents: Arrays,
+        pooled: int | None = None,
     ) -> Arrays:
         """`pooled` is that of `recurrence`, or None for plain JAX."""
         backward, active = self.backward(is_active), self._parts(is_active)

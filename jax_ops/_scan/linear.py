@@ -36,7 +36,12 @@ def with_derivatives_of(plain: Callable[..., Any], fast: Callable[..., Any]) -> 
 
 
 def linear(
-    forward: Linear, backward: Linear, like: Arrays, residuals: Arrays, tangents: Arrays, fast: Fast | None = None
+    forward: Linear,
+    backward: Linear,
+    like: Arrays,
+    residuals: Arrays,
+    tangents: Arrays,
+    fast: Fast | None = None,
 ) -> Arrays:
     """`forward`, whose results are `like` these and whose transpose is `backward`."""
     counts = len(like), len(residuals)
@@ -83,7 +88,9 @@ def _transpose(
     return [None] * sum(counts) + [c if _jax.is_undefined_primal(x) else None for c, x in pairs]
 
 
-def _batch(operands: Any, axes: Axes, forward: Linear, backward: Linear, fast: Fast | None, counts: Any) -> Any:
+def _batch(
+    operands: Any, axes: Axes, forward: Linear, backward: Linear, fast: Fast | None, counts: Any
+) -> Any:
     if all(axis is None for axis in axes):
         like, residuals, tangents = _parts(operands, counts)
         return linear(forward, backward, like, residuals, tangents, fast), [None] * counts[0]
@@ -96,7 +103,9 @@ def _batch(operands: Any, axes: Axes, forward: Linear, backward: Linear, fast: F
     def mapped(function: Linear, sums: Sequence[int], *arrays: Arrays) -> Arrays:
         out_axes = [None if k in sums else 0 for k in range(len(of_tangents))]
         each = jax.vmap(function, (of_residuals, 0), out_axes)(*arrays)
-        return [x.sum(0) if a != b else x for x, a, b in zip(each, out_axes, of_tangents, strict=True)]
+        return [
+            x.sum(0) if a != b else x for x, a, b in zip(each, out_axes, of_tangents, strict=True)
+        ]
 
     if inner := fast:
         held = [of_tangents[k] for k in inner.sums] + [of_residuals[k] for k in inner.shared]
@@ -108,7 +117,9 @@ def _batch(operands: Any, axes: Axes, forward: Linear, backward: Linear, fast: F
         fast = Fast(run, sums, inner.shared)
     like = stacked(operands, axes)[: counts[0]]
     _, residuals, tangents = _parts(mapped_first(operands, axes), counts)
-    return linear(mapped_forward, partial(mapped, backward, ()), like, residuals, tangents, fast), [0] * counts[0]
+    return linear(mapped_forward, partial(mapped, backward, ()), like, residuals, tangents, fast), [
+        0
+    ] * counts[0]
 
 
 _linear = _jax.new_primitive("scan_tangents", True, _abstract, _jvp, _transpose, _batch)

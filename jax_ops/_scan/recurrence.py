@@ -54,7 +54,12 @@ class _Call(NamedTuple):
 
 
 def recurrence(
-    step: ScalarStep, wiring: Wiring, operands: Operands, shape: tuple[int, ...], steps: int, pooled: int = 0
+    step: ScalarStep,
+    wiring: Wiring,
+    operands: Operands,
+    shape: tuple[int, ...],
+    steps: int,
+    pooled: int = 0,
 ) -> Results:
     """`looped`, for operands that broadcast to `shape` after any steps. Results all have it.
 

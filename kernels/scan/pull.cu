@@ -2,8 +2,8 @@
 // gathers it along its row, and one that spiked adds what it has read to its weights' gradients.
 //
 // Rings are `[slots, targets, samples]`, so that the samples share each read of an entry.
-#include "scan/sparse.cuh"
 #include "copies.cuh"
+#include "scan/sparse.cuh"
 
 template <class Real, int Neurons, int Samples, int Threads, u32 Place, bool IsCluster>
 struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
@@ -81,8 +81,9 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
       const u32 wanted = first + (threadIdx.x >> lanes_log2), row = min(wanted, Neurons - 1);
       const u32 neighbours = (u32(1ull << kRuns) - 1) << (threadIdx.x % kWarp - run);
       const bool is_any = __ballot_sync(kAllLanes, nonzero(cells().sums[row][run])) & neighbours;
-      const Run sum = summed<Learns>(k, slot, row, is_any ? short_row(wanted) : Entries{},
-                                     short_row(wanted + (Threads >> lanes_log2)), next, lane, lanes);
+      const Run sum =
+          summed<Learns>(k, slot, row, is_any ? short_row(wanted) : Entries{},
+                         short_row(wanted + (Threads >> lanes_log2)), next, lane, lanes);
       if (wanted < Neurons && lane < kRuns) cells().sums[row][run] = sum;
     }
     __syncthreads();
@@ -134,7 +135,8 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
     Some some{read_whole<Vector<u32, kDepth>>(transfer.places + at)};
 #pragma unroll
     for (u32 j = 0; j < kDepth; ++j)
-      some.weights[j] = read_whole<Vector<Real, kAtOnce>>(weights + j / kAtOnce * kAtOnce)[j % kAtOnce];
+      some.weights[j] =
+          read_whole<Vector<Real, kAtOnce>>(weights + j / kAtOnce * kAtOnce)[j % kAtOnce];
     return some;
   }
 
@@ -151,7 +153,8 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
     const u32 run = lane % kRuns, apart = lanes / kRuns * kDepth;
     const Run spikes = Learns ? cells().spikes[row][run] : Run{};
     const u32 fired = nonzero(spikes);
-    const Run* from = reinterpret_cast<const Run*>(IsStaged ? this->local : this->sums_of(ring)) + run;
+    const Run* from =
+        reinterpret_cast<const Run*>(IsStaged ? this->local : this->sums_of(ring)) + run;
     if (Place == kGlobal) from = pinned(from), __builtin_assume(__isGlobal(from));
     Run sum{};
     bool is_last;
@@ -164,7 +167,8 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
       for (u32 j = 0; j < kDepth; ++j) {
         const bool is_own = entries.has(first + j);
         const u32 place = is_own ? next.places[j] : ~0u;
-        read[j] = IsStaged ? from[min(place - ring.nearest, ring.reach) * kRuns] : from[u64(turn(place)) * kRuns];
+        read[j] = IsStaged ? from[min(place - ring.nearest, ring.reach) * kRuns]
+                           : from[u64(turn(place)) * kRuns];
         weights[j] = is_own ? next.weights[j] : 0;
       }
       is_last = __all_sync(kAllLanes, first + apart >= entries.end);
@@ -177,7 +181,8 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
 #pragma unroll
         for (u32 s = 0; s < kRun; ++s) sum[s] += weights[j] * read[j][s];
       }
-      if (Learns && fired && first < entries.end) add_gradients(k, entries, first, run, fired, spikes, read);
+      if (Learns && fired && first < entries.end)
+        add_gradients(k, entries, first, run, fired, spikes, read);
       first += apart;
     } while (!is_last);
 #pragma unroll
@@ -189,7 +194,8 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
     return sum;
   }
 
-  __device__ __forceinline__ void add_gradients(u32 k, Entries entries, u32 first, u32 run, u32 fired, Run spikes,
+  __device__ __forceinline__ void add_gradients(u32 k, Entries entries, u32 first, u32 run,
+                                                u32 fired, Run spikes,
                                                 const Run (&read)[kDepth]) const {
     const Transfer& transfer = p.transfers[k];
     // Those of the samples that have a bit.
@@ -203,7 +209,8 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
       }
 #pragma unroll
       for (u32 j = 0; j < kDepth; ++j) terms[j] = entries.has(first + j) ? terms[j] : 0;
-      add_together(static_cast<Real*>(transfer.gradients) + (u64(pool) * transfer.entries + first), terms);
+      add_together(static_cast<Real*>(transfer.gradients) + (u64(pool) * transfer.entries + first),
+                   terms);
     };
     if (p.pooled >= this->samples()) return add(0, fired);
 #pragma unroll 1

@@ -1,7 +1,8 @@
 // The forward loop of a recurrence through sparse matrices. Each spike adds its row to a ring.
 //
-// Rings are `[samples, bundles of slots, targets, slots of a bundle]` in f64. Sums of f32 are then nearly always exact, whatever
-// their order, so a chunk that a gradient runs again fires the same spikes.
+// Rings are `[samples, bundles of slots, targets, slots of a bundle]` in f64. Sums of f32 are then
+// nearly always exact, whatever their order, so a chunk that a gradient runs again fires the same
+// spikes.
 #include "scan/sparse.cuh"
 
 template <class Real, int Neurons, int Samples, int Threads, u32 Place, bool IsCluster>
@@ -39,8 +40,7 @@ struct Pusher : Block<Real, f64, Neurons, Samples, Threads, Place, IsCluster> {
       for (u32 at = is_long ? 0 : threadIdx.x >> lanes_log2; at < count;
            at += is_long ? 1 : Threads >> lanes_log2) {
         const Entries entries = rows[spikes[at].neuron];
-        if (rows.is_long(entries) == is_long)
-          add(k, slot, spikes[at], entries, lanes);
+        if (rows.is_long(entries) == is_long) add(k, slot, spikes[at], entries, lanes);
       }
     }
     __syncthreads();
@@ -50,7 +50,8 @@ struct Pusher : Block<Real, f64, Neurons, Samples, Threads, Place, IsCluster> {
   __device__ __forceinline__ Vector<Real, Width> take(u32 k, u32 slot) const {
     const Ring& ring = p.rings[p.transfers[k].ring];
     const auto sum = [&](u32 i) {
-      return sums_of(ring, this->sample(i)) + ring.position(slot, this->first_neuron + this->neuron(i));
+      return sums_of(ring, this->sample(i)) +
+             ring.position(slot, this->first_neuron + this->neuron(i));
     };
     f64 sums[Width];
     EACH_ELEMENT sums[i] = !this->is_below(i, ring.targets) ? 0

@@ -67,7 +67,9 @@ struct alignas(16) Rows {
     return {offsets[neuron], max(offsets[neuron], offsets[neuron + 1])};
   }
 
-  __device__ bool is_long(Entries entries) const { return entries.count() > kLongRow << lanes_log2; }
+  __device__ bool is_long(Entries entries) const {
+    return entries.count() > kLongRow << lanes_log2;
+  }
 };
 
 // From an entry's place, counted from the current slot, to one in the ring.
@@ -138,9 +140,11 @@ struct Block : Scattered<(Neurons * Samples + Threads - 1) / Threads> {
     __syncthreads();
     const u32 used = count_rows(own, 0);
     const u32 lanes = pieces((own.offsets[Neurons] - own.offsets[0]) / max(used, 1u), kDepth);
-    const u32 lanes_log2 = min(32 - __clz(min(max(lanes, 1u), kWarp) * kRuns - 1), transfer.most_lanes_log2);
+    const u32 lanes_log2 =
+        min(32 - __clz(min(max(lanes, 1u), kWarp) * kRuns - 1), transfer.most_lanes_log2);
     const u32 long_rows = count_rows(own, kLongRow << lanes_log2);
-    if (threadIdx.x == 0) own.lanes_log2 = lanes_log2, own.has_any = used, own.has_long = long_rows > 0;
+    if (threadIdx.x == 0)
+      own.lanes_log2 = lanes_log2, own.has_any = used, own.has_long = long_rows > 0;
   }
 
   // It is asked for a step ahead, and may be outside the ring.

@@ -60,12 +60,14 @@ struct Block {
   }
 
   __device__ void cache_rows() const {
-    for (u32 local = threadIdx.x / kWarp; strip_number(local) < p.strips; local += blockDim.x / kWarp) {
+    for (u32 local = threadIdx.x / kWarp; strip_number(local) < p.strips;
+         local += blockDim.x / kWarp) {
       const Population& population = trial.population(trial.population_of(strip_number(local)));
       const u32 first = (strip_number(local) - population.first_strip) * kStrip;
       for (u32 k = 0; k < population.links; ++k) {
         const Link& link = trial.link(population.first_link + k);
-        for (u32 at = threadIdx.x % kWarp; link.kind == LinkKind::kStored && at <= kStrip; at += kWarp)
+        for (u32 at = threadIdx.x % kWarp; link.kind == LinkKind::kStored && at <= kStrip;
+             at += kWarp)
           offsets(local, k)[at] = offset_of(trial, link, min(first + at - link.first, link.count));
       }
     }

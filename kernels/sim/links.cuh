@@ -73,8 +73,8 @@ class Outlet {
   }
 };
 
-// This lane takes every `lanes`-th entry from `first`, and has `Depth` in flight.
-template <u32 Depth, class Real>
+// This lane takes every `lanes`-th entry from `first`, and has `kInFlight` in flight.
+template <class Real>
 __device__ inline void deliver(const Trial<Real>& trial, const Link& link,
                                const Outlet<Real>& outlet, u32 row, u32 first, u32 end, u32 lanes) {
   const Real size =
@@ -92,11 +92,11 @@ __device__ inline void deliver(const Trial<Real>& trial, const Link& link,
     return;
   }
 #pragma unroll 1
-  for (; first < end; first += Depth * lanes) {
-    u32 target[Depth], delay[Depth];
-    Real weight[Depth];
+  for (; first < end; first += kInFlight * lanes) {
+    u32 target[kInFlight], delay[kInFlight];
+    Real weight[kInFlight];
 #pragma unroll
-    for (u32 k = 0; k < Depth; ++k) {
+    for (u32 k = 0; k < kInFlight; ++k) {
       const u32 entry = min(first + k * lanes, end - 1);
       target[k] = __ldcs(indices + entry);
       weight[k] = size * __ldg(weights + entry * weight_step);
@@ -104,7 +104,7 @@ __device__ inline void deliver(const Trial<Real>& trial, const Link& link,
     }
     u32 rare = 0;
 #pragma unroll
-    for (u32 k = 0; k < Depth; ++k)
+    for (u32 k = 0; k < kInFlight; ++k)
       rare |= u32(!outlet.try_to_send(first + k * lanes < end, target[k], delay[k], weight[k]))
               << k;
     // Read again, so that the usual way keeps nothing for this one.

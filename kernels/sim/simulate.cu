@@ -53,18 +53,18 @@ struct Stepper : Block<Real, Cached, Width> {
           continue;
         }
       }
-      const auto [first, end] = this->entries(link, row, base + neuron / kStrip, k, neuron % kStrip);
+      const auto [first, end] =
+          this->entries(link, row, base + neuron / kStrip, k, neuron % kStrip);
       const Outlet<Real> outlet(trial, link, trial.now);
       if (end <= first + kLongestLocalRow) {
-        deliver<kInFlight>(trial, link, outlet, row, first + lane, end, lanes);
+        deliver(trial, link, outlet, row, first + lane, end, lanes);
         continue;
       }
       prefetch(trial, link, first, end, lane, lanes);
-      if (lane >= kWarp) continue;
-      const u32 tasks = tasks_of(link, first, end), some = min(lanes, kWarp);
-      const u32 group = kAllLanes >> (kWarp - some) << (threadIdx.x % kWarp - lane);
-      const u32 start = __shfl_sync(group, lane == 0 ? team.reserve(tasks) : 0, 0, some);
-      for (u32 task = lane; task < tasks && start + task < p.queue_capacity; task += some)
+      const u32 tasks = tasks_of(link, first, end);
+      const u32 group = kAllLanes >> (kWarp - lanes) << (threadIdx.x % kWarp - lane);
+      const u32 start = __shfl_sync(group, lane == 0 ? team.reserve(tasks) : 0, 0, lanes);
+      for (u32 task = lane; task < tasks && start + task < p.queue_capacity; task += lanes)
         trial.queue()[start + task] =
             task_of(link, population.first_link + k, 1, row, first, end, task);
     }
@@ -76,8 +76,8 @@ struct Stepper : Block<Real, Cached, Width> {
       const Task task = trial.queue()[k];
       if (kHasLocalRules && !task.steps) continue;
       const Link& link = trial.link(task.link);
-      deliver<kTask / kWarp>(trial, link, Outlet<Real>(trial, link, trial.now), task.row,
-                             task.first + lane, task.end, kWarp);
+      deliver(trial, link, Outlet<Real>(trial, link, trial.now), task.row, task.first + lane,
+              task.end, kWarp);
     }
   }
 
@@ -86,9 +86,6 @@ struct Stepper : Block<Real, Cached, Width> {
     const u32 first_population = trial.population_of(strip_number(warp));
     const i32 steps = trial.integer(kStepsAt);
     u32 parity = 0;
-#ifdef XTIME
-    u32 t0; float T[5]{};
-#endif
     if (threadIdx.x == 0) fired.counts[0] = 0;
     const SharedWork<Real> work(trial, team.rank);
     this->load();
@@ -107,28 +104,16 @@ struct Stepper : Block<Real, Cached, Width> {
       for (u32 base = 0; (kHasRounds || !base) && strip_number(base) < p.strips;
            base += kHasRounds ? warps : 1, parity ^= 1) {
         if (base) __syncthreads();
-#ifdef XTIME
-        t0 = clock();
-#endif
         const u32 number = strip_number(base + warp);
         const u32 index = base ? trial.population_of(number) : first_population;
         const Neurons<Real, Width> mine =
             this->strip(base + warp, index, Cached == kAllVariables, base + warp);
         const u32 bits =
             number < p.strips ? advance_and_list(mine, index, fired.counts[parity]) : 0;
-#ifdef XTIME
-        T[0] += u32(clock()) - t0;
-#endif
         __syncthreads();
-#ifdef XTIME
-        T[1] += u32(clock()) - t0;
-#endif
         if (threadIdx.x == 0) fired.counts[parity ^ 1] = 0;
         if (number < p.strips) this->record(mine, bits, step);
         spread(fired.counts[parity], base, step);
-#ifdef XTIME
-        T[2] += u32(clock()) - t0; __syncthreads(); T[3] += u32(clock()) - t0;
-#endif
       }
       if (kHasSchedules && step + 1 < steps) work.schedule(trial.clock() + 1);
       if (const u32 tasks = team.sync(); tasks || kHasSharedRules) {
@@ -139,16 +124,9 @@ struct Stepper : Block<Real, Cached, Width> {
         if constexpr (kHasLocalRules && !kHasSharedRules)
           work.for_each_rule(trial.now, 0, [](Visitor<Real> own) { own.clear_list(0); });
       }
-#ifdef XTIME
-      T[4] += u32(clock()) - t0;
-#endif
       if constexpr (kHasRules)
         if (work.sample(step + 1) && (kHasSteps || kHasLocalRules)) team.sync();
     }
-#ifdef XTIME
-    if (steps == 10000 && blockIdx.x == 5 && threadIdx.x % 32 == 0 && (warp == 1 || warp == warps - 1))
-      printf("w%d adv %.0f all %.0f spread %.0f all %.0f step %.0f\n", warp, T[0] / steps, T[1] / steps, T[2] / steps, T[3] / steps, T[4] / steps);
-#endif
     this->store();
   }
 };

@@ -59,8 +59,9 @@ struct Windows : Block<Real, Cached, Width> {
         owner += __shfl_sync(kAllLanes, through, owner + apart - 1) <= k ? apart : 0;
       const auto of_owner = [&](u32 value) { return __shfl_sync(kAllLanes, value, owner); };
       const u32 number = of_owner(row.link);
-      const Task task = task_of(trial.link(number), number, of_owner(row.steps), of_owner(row.row),
-                                of_owner(row.first), of_owner(row.end), k - of_owner(through - tasks));
+      const Task task =
+          task_of(trial.link(number), number, of_owner(row.steps), of_owner(row.row),
+                  of_owner(row.first), of_owner(row.end), k - of_owner(through - tasks));
       const u32 place = __shfl_sync(kAllLanes, start, 0) + k;
       if (k < total && place < p.queue_capacity) to[place] = task;
     }
@@ -87,8 +88,9 @@ struct Windows : Block<Real, Cached, Width> {
       const Link& link = trial.link(number);
       const u32 row =
           (strip_number(local) - population.first_strip) * kStrip + burst.neuron - link.first;
-      const auto [first, end] =
-          has_link && row < link.count ? this->entries(link, row, local, k, burst.neuron) : Entries{};
+      const auto [first, end] = has_link && row < link.count
+                                    ? this->entries(link, row, local, k, burst.neuron)
+                                    : Entries{};
       write_tasks({u16(number), burst.steps, row, first, end}, to);
     }
     __syncwarp();
@@ -108,7 +110,7 @@ struct Windows : Block<Real, Cached, Width> {
       const Link& link = trial.link(task.link);
       for (u32 rest = task.steps; rest; rest &= rest - 1) {
         const Outlet<Real> outlet(trial, link, since + __ffs(rest) - 1);
-        deliver<kInFlight>(trial, link, outlet, task.row, task.first + lane, task.end, lanes);
+        deliver(trial, link, outlet, task.row, task.first + lane, task.end, lanes);
       }
     }
   }
@@ -126,46 +128,19 @@ struct Windows : Block<Real, Cached, Width> {
       if (steps > 0) work.schedule(trial.clock());
       team.sync();
     }
-#ifdef XTIME
-    u32 t0, t1, t2, N[3]{}; float T[6]{};
-#endif
     for (u32 step = 0, parity = 0, tasks = 0, since = 0; step < steps || tasks; parity ^= 1) {
       const u32 length = min(window, steps - step);
-#ifdef XTIME
-      t0 = clock();
-#endif
       drain(queue(parity ^ 1), tasks, since);
-#ifdef XTIME
-      t1 = t2 = clock(); bool any = false;
-#endif
       for (u32 local = warp; length && strip_number(local) < p.strips; local += warps) {
         const u32 index = kHasRounds && local > warp ? trial.population_of(strip_number(local))
                                                      : first_population;
-        const u64 fired = advance_window(local, index, step, length);
-#ifdef XTIME
-        any = __any_sync(kAllLanes, fired != 0); t2 = clock();
-#endif
-        enqueue(local, index, fired, queue(parity));
+        enqueue(local, index, advance_window(local, index, step, length), queue(parity));
         if (!kHasRounds) break;
       }
       if (kHasSchedules && step + 1 < steps) work.schedule(trial.clock() + 1);
       since = trial.now, trial.now += length, step += length;
-#ifdef XTIME
-      u32 t3 = clock();
-      if (any) T[2] += t3 - t2, N[0]++;
-      if (t1 - t0 > 300) T[0] += t1 - t0, N[1]++;
-      T[1] += t2 - t1; N[2]++; T[4] += tasks;
-      __syncthreads(); u32 t4 = clock();
-#endif
       tasks = team.sync();
-#ifdef XTIME
-      T[3] += t4 - t0; T[5] += u32(clock()) - t4;
-#endif
     }
-#ifdef XTIME
-    if (steps == 10000 && blockIdx.x == 50 && threadIdx.x % 32 == 0 && (warp == 1 || warp == 9 || warp == 22 || warp == 31))
-      printf("w%d drain %.0f x%d adv %.0f enq %.0f x%d block %.0f barrier %.0f tasks %.0f\n", warp, T[0] / (N[1] + 1), N[1], T[1] / N[2], T[2] / (N[0] + 1), N[0], T[3] / N[2], T[5] / N[2], T[4] / N[2]);
-#endif
     this->store();
   }
 };

@@ -119,7 +119,8 @@ __device__ void add_neighbours(const Adder<Sum, IsExact>& adder, i64 target, con
                                u32 count) {
   if (terms[0] == 0 && terms[1] == 0 && terms[2] == 0 && terms[3] == 0) return;
   if constexpr (kSame<Sum, f32> && !IsExact) {
-    if (count >= 4 && u64(adder.sums + target) % 16 == 0) return add_together(adder.sums + target, terms);
+    if (count >= 4 && u64(adder.sums + target) % 16 == 0)
+      return add_together(adder.sums + target, terms);
   }
 #pragma unroll
   for (int k = 0; k < 4; ++k) {

@@ -170,6 +170,8 @@ constants! {
         MOST_WARPS: u32 = 32;
         /// The neurons of a thread.
         MOST_WIDTH: u32 = 4;
+        /// The entries that a lane takes at once.
+        IN_FLIGHT: u32 = 4;
         /// The steps between two barriers.
         MOST_WINDOW: u32 = 16;
         /// The entries of a queued task. A procedural row is cut into no more than so many.

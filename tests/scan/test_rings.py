@@ -171,6 +171,28 @@ def test_float32(rng, name):
     assert_as_dense(networks(rng, (9,))[name], 1e-4)
 
 
+@pytest.mark.parametrize("slots", [2, 4, 7])
+@pytest.mark.parametrize("tier", [0, 1])
+def test_the_taps_of_a_delay_share_a_transfer(rng, x64, monkeypatch, slots, tier):
+    W, kinds = graph(rng, 21, 21), set()
+
+    def in_kernel(platform, step, wiring, *operands, **options):
+        kinds.add(tuple(each.kind for each in wiring.transfers))
+        return kernel.in_kernel(platform, step, wiring, *operands, **options)
+
+    def step(ops, parameters, carry, x):
+        arrived, ring = ops.take(carry[1], x[0])
+        v, fired = lif(carry[0], x[1] + arrived)
+        return (v, ops.deliver(ring, x[0], fired, W, *parameters)), fired
+
+    monkeypatch.setattr(kernel, "_TIER", tier)
+    monkeypatch.setattr(recurrence, "in_kernel", in_kernel)
+    parameters = W.data, rng.uniform(0, slots - 1, W.nnz)
+    init, xs = (np.zeros((3, 21)), rng.random((3, slots, 21))), rng.random((STEPS, 3, 21))
+    assert_as_dense((step, parameters, init, xs))
+    assert kinds == {("take", "deliver"), ("learn", "put")}
+
+
 def over_trials(gradient):
     return lambda p, init, xs: jax.vmap(gradient, (None, None, 0))(p, init, jnp.stack([xs, -xs]))
 

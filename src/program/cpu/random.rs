@@ -37,7 +37,12 @@ pub fn driven(means: &[u8]) -> u8 {
 
 /// Outside any `driven` parts, the words may be any.
 #[inline(always)]
-pub fn words(Counter { key, step, first }: Counter, stream: u32, driven: Option<u8>, out: &mut [u8]) {
+pub fn words(
+    Counter { key, step, first }: Counter,
+    stream: u32,
+    driven: Option<u8>,
+    out: &mut [u8],
+) {
     const PAIRS: usize = BLOCK / 2;
     let key = [key[0].wrapping_add((step >> 32) as u32), key[1].wrapping_add(stream)];
     let pairs = from_bytes_mut::<[[u32; 2]; PAIRS]>(out);

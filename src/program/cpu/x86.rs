@@ -118,13 +118,23 @@ impl Assembler {
 
     /// Into that vector with AVX, and with AVX-512 into the mask register.
     pub fn compare(&mut self, comparison: Comparison, to: u8, a: u8, b: Operand) {
-        self.encode(Form { suffix: Some(comparison as u8), ..self.packed(COMPARE) }, to, Some(a), b);
+        self.encode(
+            Form { suffix: Some(comparison as u8), ..self.packed(COMPARE) },
+            to,
+            Some(a),
+            b,
+        );
     }
 
     /// Makes sure that the vector of the last `compare` holds it.
     pub fn keep_comparison(&mut self, to: u8, all_set: Operand) {
         if self.vectors == Vectors::Avx512 {
-            self.encode(Form { masking: ZEROING | self.mask_register(), ..self.packed(0x10) }, to, None, all_set);
+            self.encode(
+                Form { masking: ZEROING | self.mask_register(), ..self.packed(0x10) },
+                to,
+                None,
+                all_set,
+            );
         }
     }
 
@@ -155,7 +165,8 @@ impl Assembler {
         }
         for half in 0..=u8::from(is_wide) {
             let own = |vector: u8| vector + 16 * half;
-            let first = if is_wide && opcode == COMPARE { self.mask_register() + half } else { own(first) };
+            let first =
+                if is_wide && opcode == COMPARE { self.mask_register() + half } else { own(first) };
             let second = second.map_or(0, own);
             let last = if let Operand::Vector(vector) = third { own(vector) } else { 0 };
             let high = (!first & 8) << 4 | (!last & 24) << 2 | map;
@@ -163,7 +174,12 @@ impl Assembler {
             if is_wide {
                 let masking = if masking == 0 { 0 } else { masking + half };
                 let middle = u8::from(self.is_double) << 7 | middle;
-                self.bytes.extend([0x62, high | !first & 16, middle, 0x40 | (!second & 16) >> 1 | masking]);
+                self.bytes.extend([
+                    0x62,
+                    high | !first & 16,
+                    middle,
+                    0x40 | (!second & 16) >> 1 | masking,
+                ]);
             } else {
                 self.bytes.extend([0xc4, high, middle]);
             }

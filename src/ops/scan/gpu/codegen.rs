@@ -106,7 +106,13 @@ pub fn sample(real: &str, kinds: &[Kind], is_reversed: bool) -> Generated {
         "outputs": ([vec![1, 4], vec![2; count(Kind::operands)]].concat()),
     });
     let rings = vec![
-        Ring { slots: 3, targets: 1, is_private: false, spares_current: false, has_taps: false };
+        Ring {
+            slots: 3,
+            targets: 1,
+            is_private: false,
+            spares_current: false,
+            has_taps: false
+        };
         usize::from(kinds[0] != Kind::Multiply)
     ];
     let wiring = Wiring {
@@ -163,8 +169,9 @@ pub fn generate(recurrence: &Recurrence) -> Generated {
                 "Vector<{dtype}, Width> state{k}{{}};\nif (own.has({array})) state{k} = own.template read<{dtype}>({array}, 0);"
             )
         });
-    let first_slots =
-        lines(slots(wiring), |k| format!("u32 next_slot{k} = own.slot({k}, kIsReversed ? steps - 1 : 0);"));
+    let first_slots = lines(slots(wiring), |k| {
+        format!("u32 next_slot{k} = own.slot({k}, kIsReversed ? steps - 1 : 0);")
+    });
     let declared = lines(0..replayed.end, |k| {
         format!("Vector<{}, Width> input{k}[kPeriod];", step.inputs[k].cuda_name())
     });

@@ -16,8 +16,8 @@ use crate::xla::{Buffer, Device, DevicePointer};
 const WARP: usize = 32;
 /// Of a block, unless a sample would otherwise not fit the GPU.
 const MOST_ELEMENTS: usize = 4096;
-/// That share a row which is long enough, so that they read whole sectors of its entries.
-const LEAST_LANES: usize = 4;
+/// That share a row which is long enough, so that they read whole lines of its entries.
+const LEAST_LANES: usize = 8;
 
 #[apply(twin)]
 struct Ring {
@@ -134,8 +134,8 @@ impl Job {
             && neurons <= usize::from(u16::MAX);
 
         // Clusters cannot fill a GPU, and one that waits for another would double the time.
-        let is_cluster =
-            (2..=gpu.largest_cluster()).contains(&blocks) && 2 * teams * blocks <= gpu.multiprocessors();
+        let is_cluster = (2..=gpu.largest_cluster()).contains(&blocks)
+            && 2 * teams * blocks <= gpu.multiprocessors();
 
         let entries = self.entries / blocks;
         let hundredths = match (self.is_reversed, place != GLOBAL) {
@@ -243,7 +243,8 @@ pub fn run(arguments: &Arguments<Device>, is_plain: bool, gpu: &Gpu) -> Result<(
     }));
     // Backward, no more than give every row of a block its own lanes at once.
     let lanes = match wiring.is_reversed {
-        true => (share.threads / share.neurons).max(LEAST_LANES * (share.samples * real.size()).div_ceil(16)),
+        true => (share.threads / share.neurons)
+            .max(LEAST_LANES * (share.samples * real.size()).div_ceil(16)),
         false => WARP,
     };
     let mut gradients = arguments.gradients.iter();
@@ -296,10 +297,11 @@ pub fn kernels() -> Vec<Kernel> {
             (1, LOCAL),
             (2, GLOBAL),
             (1, STAGED),
-(8, STAGED),
+            (8, STAGED),
             (MOST_SAMPLES * 4 / real.size(), GLOBAL),
         ] {
-            let share = Share { neurons: 40, samples, threads: 256, place, is_cluster: samples == 2 };
+            let share =
+                Share { neurons: 40, samples, threads: 256, place, is_cluster: samples == 2 };
             kernels.push(share.kernel(real, is_reversed, generated));
         }
     }

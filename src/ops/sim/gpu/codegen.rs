@@ -64,8 +64,6 @@ pub struct Traits {
     pub has_own_delays: bool,
     pub has_wide_delays: bool,
     pub lanes: usize,
-    /// The entries that a lane takes at once.
-    pub in_flight: usize,
     pub fan: usize,
     /// Where the tables start, if they are parameters.
     pub inline_starts: Option<[u32; 8]>,
@@ -80,7 +78,6 @@ impl Traits {
             has_own_weights,
             has_own_delays,
             has_wide_delays,
-            in_flight,
             ..
         } = self;
         let [lanes, fan] = [self.lanes, self.fan].map(|count| count.next_power_of_two().ilog2());
@@ -91,7 +88,7 @@ impl Traits {
              constexpr bool kHasCachedRows = {has_cached_rows};\n\
              constexpr bool kHasOwnWeights = {has_own_weights}, kHasOwnDelays = {has_own_delays};\n\
              constexpr bool kHasWideDelays = {has_wide_delays}, kHasInlineTables = {is_inline};\n\
-             constexpr unsigned kLanesLog2 = {lanes}, kFanLog2 = {fan}, kInFlight = {in_flight};\n\
+             constexpr unsigned kLanesLog2 = {lanes}, kFanLog2 = {fan};\n\
              #define INLINE_STARTS {{{}}}\n{}",
             starts.map(|start| start.to_string()).join(", "),
             routines.text

@@ -4,7 +4,7 @@ use std::{array, iter};
 
 use super::array::Array;
 use super::codegen::{Traits, generate, sample_plan};
-use super::shape::{Shape, WARP, WARPS_APART};
+use super::shape::{Shape, WARP, WARPS_APART, WINDOW_WARPS};
 use super::tables::{self, Tables};
 use crate::cuda::layout::engine::*;
 use crate::cuda::{Generated, Gpu, Grid, Kernel, Start, Tier, apply, source, twin};
@@ -82,15 +82,9 @@ pub fn kernels() -> Vec<Kernel> {
                     has_own_weights: true,
                     has_own_delays: true,
                     has_wide_delays: true,
-                    in_flight: 4,
                     ..Traits::default()
                 },
-                false => Traits {
-                    lanes: 128,
-                    in_flight: 1,
-                    inline_starts: Some([0; 8]),
-                    ..Traits::default()
-                },
+                false => Traits { lanes: WARP, inline_starts: Some([0; 8]), ..Traits::default() },
             };
             let routines = generate(&plan.expect("it is sound"));
             let clustered = Traits { is_cluster: true, ..traits }.with(&routines);
@@ -109,7 +103,9 @@ pub fn kernels() -> Vec<Kernel> {
                     kernels.extend(
                         (cached != CURRENT_VARIABLES).then(|| kernel(false, real, sizes, text)),
                     );
-                    kernels.extend((warps == MOST_WARPS).then(|| kernel(true, real, sizes, text)));
+                    let sizes = [cached, width.min(2), warps, is_alone];
+                    kernels
+                        .extend((warps >= WINDOW_WARPS).then(|| kernel(true, real, sizes, text)));
                 }
             }
         }
@@ -144,15 +140,7 @@ fn launch(arguments: &Arguments<Device>, is_windowed: bool, gpu: &Gpu) -> Result
     let (real, routines) = (plan.real, plan.generated.get_or_init(|| generate(plan)));
     let teams = MOST_TEAMS.min(*trials);
     let shape = Shape::new(arguments, is_windowed, (gpu.multiprocessors() / teams).max(1), gpu);
-    let Shape {
-        blocks: team_size,
-        warps,
-        width,
-        lanes,
-        in_flight,
-        is_cluster,
-        first_draining_warp,
-    } = shape;
+    let Shape { blocks: team_size, warps, width, lanes, is_cluster, first_draining_warp } = shape;
     let (tables, totals) = (Tables::new(arguments, routines, WARP * width)?, plan.totals);
 
     let (table_bytes, capacity) =
@@ -181,7 +169,8 @@ fn launch(arguments: &Arguments<Device>, is_windowed: bool, gpu: &Gpu) -> Result
     let fits = |&(_, bytes): &(usize, usize)| FIXED_SHARED_BYTES + bytes <= gpu.most_shared_bytes();
     let (cached, shared_bytes) = choices.into_iter().find(fits).unwrap_or((NOTHING, 0));
 
-    let offsets = tables.strips.div_ceil(team_size) * tables.fan.next_power_of_two() * (WARP * width + 1);
+    let offsets =
+        tables.strips.div_ceil(team_size) * tables.fan.next_power_of_two() * (WARP * width + 1);
     let with_rows = shared_bytes + offsets * size_of::<u32>();
     let has_cached_rows = cached == ALL_VARIABLES && fits(&(cached, with_rows));
     let shared_bytes = if has_cached_rows { with_rows } else { shared_bytes };
@@ -198,7 +187,6 @@ fn launch(arguments: &Arguments<Device>, is_windowed: bool, gpu: &Gpu) -> Result
         has_own_delays: delays.clone().any(|own| own.width > 1),
         has_wide_delays: delays.any(|own| own.buffer.dtype().size() > 1),
         lanes,
-        in_flight,
         fan: tables.fan,
         inline_starts: is_inline.then_some(tables.starts),
     };

@@ -3,7 +3,7 @@
 use std::iter;
 
 use crate::cuda::Gpu;
-use crate::cuda::layout::engine::{MOST_WARPS, MOST_WIDTH};
+use crate::cuda::layout::engine::{IN_FLIGHT, MOST_WARPS, MOST_WIDTH};
 use crate::ops::sim::arguments::Arguments;
 use crate::ops::sim::rule::ON_STEP;
 use crate::xla::Device;
@@ -12,13 +12,11 @@ pub const WARP: usize = 32;
 /// A block has a multiple of this many.
 pub const WARPS_APART: usize = 8;
 
-/// In windows, a thread takes two neurons rather than leave fewer.
+/// In windows, a block would have so many warps, and leave so many of them without neurons.
+pub const WINDOW_WARPS: usize = 24;
 const DRAINING_WARPS: usize = 12;
 const NEURONS_FOR_A_BLOCK: usize = 128;
 const ENTRIES_FOR_A_BLOCK: usize = 1 << 15;
-const ENTRIES_FOR_A_LANE: usize = 4;
-/// Of a row, where few spikes make latency count most.
-const MOST_LANES: usize = 128;
 /// Up to so many instructions of all neurons, and entries, a cluster's quick barrier makes up for
 /// its few blocks.
 const CLUSTER_INSTRUCTIONS: usize = 1 << 20;
@@ -31,8 +29,6 @@ pub struct Shape {
     pub width: usize,
     /// That share a short row.
     pub lanes: usize,
-    /// The entries that each takes at once.
-    pub in_flight: usize,
     pub is_cluster: bool,
     /// In windows, earlier warps only advance neurons.
     pub first_draining_warp: usize,
@@ -72,29 +68,23 @@ impl Shape {
             && (blocks <= largest || (is_small && !is_windowed && largest >= 8));
         let blocks = if is_cluster { blocks.min(largest) } else { blocks };
 
-        // Spare warps deliver spikes.
-        let spare = if is_windowed { WARPS_APART } else { 1 };
-        let wished = if is_windowed { DRAINING_WARPS } else { spare };
-        let fits = |&width: &usize| strips(WARP * width) <= blocks * (MOST_WARPS - wished);
-        let widths = if is_windowed { [1, 2] } else { [1, MOST_WIDTH] };
-        let width = widths.into_iter().find(fits).unwrap_or(widths[1]);
-        let busy = strips(WARP * width).div_ceil(blocks);
-        let warps = if is_windowed {
-            MOST_WARPS
-        } else {
-            (busy + 1).next_multiple_of(WARPS_APART).min(MOST_WARPS)
+        // Spare warps deliver spikes. Fewer warps in all have more registers each.
+        let (spare, wished, widest) = match is_windowed {
+            true => (DRAINING_WARPS, WINDOW_WARPS, 2),
+            false => (1, MOST_WARPS, MOST_WIDTH),
         };
-        let (row, is_quiet) =
-            (spread.div_ceil(rows.max(1)), !is_windowed && busy * width <= WARPS_APART);
-        let in_flight = if is_quiet { 1 } else { ENTRIES_FOR_A_LANE };
+        let width = if strips(WARP) <= blocks * (wished - spare) { 1 } else { widest };
+        let busy = strips(WARP * width).div_ceil(blocks);
+        let least = if is_windowed { WINDOW_WARPS } else { WARPS_APART };
+        let warps = (busy + spare).next_multiple_of(WARPS_APART).clamp(least, MOST_WARPS);
+        let lanes = spread.div_ceil(rows.max(1) * IN_FLIGHT).next_power_of_two();
         Self {
             blocks,
             warps,
             width,
-            lanes: row.div_ceil(in_flight).next_power_of_two().clamp(2, MOST_LANES / in_flight),
-            in_flight,
+            lanes: lanes.clamp(2, WARP),
             is_cluster,
-            first_draining_warp: if busy + spare <= warps { busy } else { 0 },
+            first_draining_warp: if busy + WARPS_APART <= warps { busy } else { 0 },
         }
     }
 }
