@@ -1,5 +1,7 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_ops as jo
 from jax_ops import sim
