@@ -89,9 +89,8 @@ __device__ inline void prefetch_line(const void* address) {
 }
 
 // From sm_90 on.
-__device__ inline void meet_in_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
+__device__ inline void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+__device__ inline void wait_in_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 template <class A, class B>
 constexpr bool kSame = false;

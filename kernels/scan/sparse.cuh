@@ -158,20 +158,32 @@ struct Block : Scattered<(Neurons * Samples + Threads - 1) / Threads> {
     return min(slot, p.rings[p.transfers[k].ring].slots - 1);
   }
 
-  __device__ void meet() {
-    if constexpr (IsCluster) return meet_in_cluster();
-    __syncthreads();
+  // A barrier in two halves, so that work without transfers can go on between them. The last thread
+  // speaks for the block, since it is the likeliest to have no such work.
+  __device__ void arrive() {
+    if constexpr (IsCluster) return arrive_in_cluster();
     if (IsLocal || p.team_size == 1) return;
-    if (threadIdx.x == 0) {
-      u32 *word = p.barriers + blockIdx.x / p.team_size * kBarrierWords, seen;
-      meetings += p.team_size;
-      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(word) : "memory");
+    __syncthreads();
+    meetings += p.team_size;
+    if (threadIdx.x == Threads - 1)
+      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(barrier()) : "memory");
+  }
+
+  __device__ void wait() const {
+    if constexpr (IsCluster) return wait_in_cluster();
+    if (!IsLocal && p.team_size > 1 && threadIdx.x == Threads - 1) {
+      u32 seen;
       do {
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(word) : "memory");
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
+                     : "=r"(seen)
+                     : "l"(barrier())
+                     : "memory");
       } while (i32(seen - meetings) < 0);
     }
     __syncthreads();
   }
+
+  __device__ u32* barrier() const { return p.barriers + blockIdx.x / p.team_size * kBarrierWords; }
 
   // Copies between the rings of users and ours.
   __device__ void move_rings(bool is_first) const {
@@ -214,9 +226,11 @@ struct Block : Scattered<(Neurons * Samples + Threads - 1) / Threads> {
         local[k] = 0;
       __syncthreads();
       move_rings(true);
-      meet();
+      own.arrive();
+      if (!kWaitsFirst) own.wait();
       run<Width>(own, p.scan.steps);
-      meet();
+      if (!kWaitsFirst) own.arrive();
+      own.wait();
       move_rings(false);
       __syncthreads();
     }

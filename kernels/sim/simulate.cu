@@ -61,10 +61,11 @@ struct Stepper : Block<Real, Cached, Width> {
         continue;
       }
       prefetch(trial, link, first, end, lane, lanes);
-      const u32 tasks = tasks_of(link, first, end);
-      const u32 group = kAllLanes >> (kWarp - lanes) << (threadIdx.x % kWarp - lane);
-      const u32 start = __shfl_sync(group, lane == 0 ? team.reserve(tasks) : 0, 0, lanes);
-      for (u32 task = lane; task < tasks && start + task < p.queue_capacity; task += lanes)
+      if (lane >= kWarp) continue;
+      const u32 tasks = tasks_of(link, first, end), some = min(lanes, kWarp);
+      const u32 group = kAllLanes >> (kWarp - some) << (threadIdx.x % kWarp - lane);
+      const u32 start = __shfl_sync(group, lane == 0 ? team.reserve(tasks) : 0, 0, some);
+      for (u32 task = lane; task < tasks && start + task < p.queue_capacity; task += some)
         trial.queue()[start + task] =
             task_of(link, population.first_link + k, 1, row, first, end, task);
     }

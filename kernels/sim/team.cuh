@@ -51,7 +51,7 @@ class Team {
   // Waits for all threads, and returns how many places they have reserved since the last time.
   __device__ u32 sync() {
     if constexpr (kIsCluster)
-      meet_in_cluster();
+      arrive_in_cluster(), wait_in_cluster();
     else
       sync_blocks();
     const u32 total = shared.reserved[syncs++ % 2], tasks = total - counted;

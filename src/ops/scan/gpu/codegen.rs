@@ -5,7 +5,6 @@
 //! registers move up after each.
 
 use std::collections::BTreeSet;
-use std::iter;
 use std::ops::Range;
 
 use serde_json::json;
@@ -54,8 +53,9 @@ fn transferring(recurrence: &Recurrence, block: impl Fn(&Program, String) -> Str
         format!("const u32 slot{k} = own.clamped({k}, next_slot{k});\n")
             + &format!("next_slot{k} = own.slot({k}, kIsReversed ? row - 1 : row + 1);")
     }) + &lines(results.clone(), |k| vector(format!("input{k}")));
-    for (Stage { program, transfers }, meets) in iter::zip(stages, barriers(recurrence)) {
-        let mut calls = String::from(if meets { "own.meet();\n" } else { "" });
+    let barriers = barriers(recurrence);
+    for (number, Stage { program, transfers }) in stages.iter().enumerate() {
+        let mut calls = String::from(if barriers[number] { "own.wait();\n" } else { "" });
         let (mut operands, mut products, mut sent) =
             (program.outputs.iter(), String::new(), Vec::new());
         for &k in transfers {
@@ -80,6 +80,7 @@ fn transferring(recurrence: &Recurrence, block: impl Fn(&Program, String) -> Str
             }
             products += &format!("input{input} = own.product({k}, operand{sender});\n");
         }
+        calls += if barriers[(number + 1) % stages.len()] { "own.arrive();\n" } else { "" };
         let sent = BTreeSet::from_iter(&program.outputs);
         let declared: String = sent.iter().map(|x| vector(format!("sent{x}"))).collect();
         let computed = block(program, sent.iter().map(|x| format!("sent{x} = x{x};\n")).collect());
@@ -190,12 +191,14 @@ pub fn generate(recurrence: &Recurrence) -> Generated {
     });
     let stepping = transferring(recurrence, block) + &block(step, stored);
     let (is_unrolled, transfers) = (transfers.is_empty(), transfers.len());
+    let waits_first = barriers(recurrence).first() == Some(&true);
     let moved = lines(0..replayed.end, |k| format!("input{k}[to] = input{k}[from];"));
     let after = lines(0..kept.len(), |k| write(first_result + k, "0", format!("state{}", kept[k])));
     Generated::new(format!(
         "#include \"program/values.cuh\"
 constexpr u32 kPeriod = {period}, kTransfers = {transfers};
 constexpr bool kIsReversed = {is_reversed}, kIsUnrolled = {is_unrolled}, kIsExact = {is_exact};
+constexpr bool kWaitsFirst = {waits_first};
 template <int Width, class Own>
 __device__ __forceinline__ void run(Own& own, u32 steps) {{
 {before}{first_slots}

@@ -84,7 +84,11 @@ pub fn kernels() -> Vec<Kernel> {
                     has_wide_delays: true,
                     ..Traits::default()
                 },
-                false => Traits { lanes: WARP, inline_starts: Some([0; 8]), ..Traits::default() },
+                false => Traits {
+                    lanes: WARP * IN_FLIGHT,
+                    inline_starts: Some([0; 8]),
+                    ..Traits::default()
+                },
             };
             let routines = generate(&plan.expect("it is sound"));
             let clustered = Traits { is_cluster: true, ..traits }.with(&routines);

@@ -5,7 +5,7 @@ use std::iter;
 use crate::cuda::Gpu;
 use crate::cuda::layout::engine::{IN_FLIGHT, MOST_WARPS, MOST_WIDTH};
 use crate::ops::sim::arguments::Arguments;
-use crate::ops::sim::rule::ON_STEP;
+use crate::ops::sim::rule::{ON_STEP, Rule};
 use crate::xla::Device;
 
 pub const WARP: usize = 32;
@@ -77,12 +77,15 @@ impl Shape {
         let busy = strips(WARP * width).div_ceil(blocks);
         let least = if is_windowed { WINDOW_WARPS } else { WARPS_APART };
         let warps = (busy + spare).next_multiple_of(WARPS_APART).clamp(least, MOST_WARPS);
-        let lanes = spread.div_ceil(rows.max(1) * IN_FLIGHT).next_power_of_two();
+        // A rule takes one entry at a time, so with few spikes it is quickest on many lanes.
+        let is_quiet = busy * width <= WARPS_APART && plan.rules.iter().any(Rule::is_local);
+        let each = if is_quiet { 1 } else { IN_FLIGHT };
+        let lanes = spread.div_ceil(rows.max(1) * each).next_power_of_two();
         Self {
             blocks,
             warps,
             width,
-            lanes: lanes.clamp(2, WARP),
+            lanes: lanes.clamp(2, WARP * IN_FLIGHT / each),
             is_cluster,
             first_draining_warp: if busy + WARPS_APART <= warps { busy } else { 0 },
         }
