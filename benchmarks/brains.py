@@ -34,7 +34,9 @@ class Brain(NamedTuple):
 def _graph(degrees: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Any:
     targets = rng.integers(0, len(degrees), degrees.sum(), np.int32)
     arrays = np.repeat(weights.astype(np.float32), degrees), targets, np.r_[0, np.cumsum(degrees)]
-    return scipy.sparse.csr_array(arrays, shape=(len(degrees),) * 2)
+    W = scipy.sparse.csr_array(arrays, shape=(len(degrees),) * 2)
+    W.sort_indices()
+    return W
 
 
 @cache

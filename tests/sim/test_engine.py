@@ -151,6 +151,17 @@ def test_a_burst_of_all_neurons_in_every_step_loses_nothing(rng, size):
     assert_as_numpy(sim.Network([sources, targets], projections), 4)
 
 
+def test_threads_find_their_targets_in_sorted_rows(rng):
+    (sources, drive), (targets, _) = summers(rng, "sources", 60, 3), summers(rng, "targets", 9000)
+    W = whole_matrix(rng, rng.choice([255, 256, 3000], 60), 8000)
+    indices, ends = np.array(W.indices), np.asarray(W.indptr)
+    for row in range(50):
+        indices[ends[row] : ends[row + 1]].sort()
+    W = jo.CSR((W.data, indices, W.indptr), shape=W.shape)
+    projection = sim.Projection(sources, targets[700:8700], W, delay_steps=3)
+    assert_as_numpy(sim.Network([sources, targets], [projection], [drive]), 20)
+
+
 def test_many_populations_and_projections_between_slices(rng):
     populations, inputs = zip(
         *(summers(rng, f"p{i}", 90 + 110 * i, 4) for i in range(9)), strict=True

@@ -2,6 +2,7 @@
 //! sums have one order however many threads there are.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use super::activity::Activity;
 use super::entries::{Delays, Entries};
@@ -14,6 +15,9 @@ use crate::real::Real;
 use crate::simd::{for_each_bit, mask_where, prefetch};
 use crate::xla::Host;
 
+/// From this length, a thread searches a sorted row for its own targets.
+const SEARCHED_FROM: usize = 256;
+
 /// The delay and the term of an entry whose own delay is not valid.
 #[cold]
 fn spoiled<T: Real>() -> (usize, T) {
@@ -25,10 +29,19 @@ pub struct Link<'a, T> {
     pub plan: &'a plan::Link,
     rows: Entries<'a>,
     weights: &'a [T],
+    /// For each row: 0 until it is known, and then 1 more than whether it is sorted.
+    orders: Vec<AtomicU8>,
 }
 
-/// The size of each spike, and its entries. A procedural one starts at its row.
-pub type Fired<T> = Vec<(T, Range<usize>)>;
+pub struct Spike<T> {
+    size: T,
+    /// A procedural one starts at its row.
+    entries: Range<usize>,
+    /// Whether some are likely to be for other threads.
+    is_shared: bool,
+}
+
+pub type Fired<T> = Vec<Spike<T>>;
 
 /// Spikes on their way to the targets of one thread.
 pub struct Delivery<'a, 'b, 'c, T: Real> {
@@ -45,6 +58,7 @@ impl<'a, T: Real> Link<'a, T> {
             plan,
             rows: Entries::new(&matrix.rows, trial)?,
             weights: matrix.weights.of(trial)?,
+            orders: (0..plan.source.count).map(|_| AtomicU8::new(0)).collect(),
         })
     }
 
@@ -70,7 +84,10 @@ impl<'a, T: Real> Link<'a, T> {
         sources.for_each_spike(step, source.neurons(), |neuron| {
             let (size, row) =
                 (sizes.map_or(T::one(), |x| T::load(&x[neuron])), neuron - source.first);
-            fired.push((size, if outdegree.is_some() { row..row } else { self.rows.of(row) }));
+            fired.push(match outdegree {
+                Some(_) => Spike { size, entries: row..row, is_shared: true },
+                None => self.spike(size, row, &mine),
+            });
         });
 
         let (ring, offset) = (&mut neurons.rings[ring], mine.start - neurons.range.start);
@@ -86,8 +103,8 @@ impl<'a, T: Real> Link<'a, T> {
             let spread = weights.get(1).map_or(T::zero(), |&high| high - low);
             let draws = Draws { seed, low, spread, columns: target.count as u32, outdegree };
             let sums = &mut ring[sent(delays[0], low).0][offset..][..mine.len()];
-            for (size, row) in fired.iter() {
-                draws.for_each_entry(row.start, |column, weight| {
+            for Spike { size, entries, .. } in fired.iter() {
+                draws.for_each_entry(entries.start, |column, weight| {
                     if let Some(sum) =
                         sums.get_mut((target.first + column).wrapping_sub(mine.start))
                     {
@@ -125,6 +142,29 @@ impl<'a, T: Real> Link<'a, T> {
         }
     }
 
+    #[inline(always)]
+    fn spike(&self, size: T, row: usize, mine: &Range<usize>) -> Spike<T> {
+        let (entries, is_shared) = (self.rows.of(row), mine.len() < self.plan.target.count);
+        let columns = &self.rows.others[entries.clone()];
+        if !is_shared || columns.len() < SEARCHED_FROM || !self.is_sorted(row, columns) {
+            return Spike { size, entries, is_shared };
+        }
+        let [first, end] = [mine.start, mine.end].map(|target| {
+            let column = (target - self.plan.target.first) as i32;
+            entries.start + columns.partition_point(|&other| other < column)
+        });
+        Spike { size, entries: first..end, is_shared: false }
+    }
+
+    /// Threads may all work it out, which takes less time than waiting for one.
+    #[inline(always)]
+    fn is_sorted(&self, row: usize, columns: &[i32]) -> bool {
+        if self.orders[row].load(Relaxed) == 0 {
+            self.orders[row].store(1 + u8::from(columns.is_sorted()), Relaxed);
+        }
+        self.orders[row].load(Relaxed) == 2
+    }
+
     /// Calls `visit` with the spike's size, the entry, and the target's place within `mine`.
     #[inline(always)]
     fn for_each_entry(
@@ -136,14 +176,16 @@ impl<'a, T: Real> Link<'a, T> {
         const ROWS_AHEAD: usize = 2;
         let (low, count) = ((mine.start - self.plan.target.first) as u32, mine.len() as u32);
         let place = |column: i32| (column as u32).wrapping_sub(low);
-        let fetch = |(_, entries): &(T, Range<usize>)| {
+        let fetch = |Spike { entries, .. }: &Spike<T>| {
             self.rows.others[entries.clone()].iter().step_by(16).take(8).for_each(prefetch);
+            let weights = self.weights.get(entries.clone()).unwrap_or_default();
+            weights.iter().step_by(16).take(8).for_each(prefetch);
         };
         fired.iter().take(ROWS_AHEAD).for_each(fetch);
-        for (k, (size, entries)) in fired.iter().enumerate() {
+        for (k, Spike { size, entries, is_shared }) in fired.iter().enumerate() {
             fired.get(k + ROWS_AHEAD).into_iter().for_each(fetch);
             let columns = &self.rows.others[entries.clone()];
-            if mine.len() == self.plan.target.count {
+            if !is_shared {
                 for (entry, &column) in entries.clone().zip(columns) {
                     if place(column) < count {
                         visit(*size, entry, place(column) as usize);
