@@ -212,7 +212,7 @@ struct Puller : Block<Real, Real, Neurons, Samples, Threads, Place, IsCluster> {
       add_together(static_cast<Real*>(transfer.gradients) + (u64(pool) * transfer.entries + first),
                    terms);
     };
-    if (p.pooled >= this->samples()) return add(0, fired);
+    if (p.pooled >= p.samples) return add(0, fired);
 #pragma unroll 1
     for (; fired; fired &= fired - 1)
       add((this->first_sample + run * kRun + __ffs(fired) - 1) / p.pooled, fired & -fired);

@@ -45,7 +45,7 @@ struct Sparse {
   void* sums;
   u64 places;  // of a sample in all rings
   u32 shared_places;
-  u32 ring_count, width, team_size;
+  u32 ring_count, samples, width, team_size;
   u32 pooled;  // samples, whose gradients are added up
 };
 
@@ -114,8 +114,6 @@ struct Block : Scattered<(Neurons * Samples + Threads - 1) / Threads> {
   __device__ static bool is_busy() {
     return Threads <= Neurons * Samples || threadIdx.x < pieces(Neurons * Samples, kWarp) * kWarp;
   }
-
-  __device__ u32 samples() const { return p.scan.elements / p.width; }
 
   __device__ bool is_below(u32 i, u32 size) const {
     return this->exists(i) && first_neuron + neuron(i) < size;
@@ -192,7 +190,7 @@ struct Block : Scattered<(Neurons * Samples + Threads - 1) / Threads> {
       const u64 places = ring.first ? ring.slots * ring.targets : 0;
       for (u64 place = blockIdx.x % p.team_size * Threads + threadIdx.x; place < places;
            place += p.team_size * Threads) {
-        for (u32 own = 0; own < min(Samples, samples() - first_sample); ++own) {
+        for (u32 own = 0; own < min(Samples, p.samples - first_sample); ++own) {
           Sum& ours = sums_of(ring)[kIsReversed ? place * Samples + own
                                                 : u64(own) * ring.room + ring.position(place)];
           const u64 theirs = (first_sample + own) * places + place;
@@ -213,10 +211,10 @@ struct Block : Scattered<(Neurons * Samples + Threads - 1) / Threads> {
     local = reinterpret_cast<Sum*>(words + Neurons * Samples * kElementWords * sizeof(Real));
     first_neuron = blockIdx.x % p.team_size * Neurons;
     for (u32 k = 0; k < kTransfers; ++k) load_rows(p.transfers[k], rows[k]);
-    for (first_sample = blockIdx.x / p.team_size * Samples; first_sample < samples();
+    for (first_sample = blockIdx.x / p.team_size * Samples; first_sample < p.samples;
          first_sample += gridDim.x / p.team_size * Samples) {
       EACH_ELEMENT {
-        const bool exists = sample(i) < min(Samples, samples() - first_sample) &&
+        const bool exists = sample(i) < min(Samples, p.samples - first_sample) &&
                             first_neuron + neuron(i) < p.width;
         this->places[i] = exists ? (first_sample + sample(i)) * p.width + first_neuron + neuron(i)
                                  : this->kNowhere;
