@@ -19,6 +19,15 @@ def mapped_first(operands: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:
     return [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
 
 
+def lost_derivative(*_: Any, **__: Any) -> Any:
+    """The JVP rule of an op that is only ever called under a `custom_jvp`."""
+    raise NotImplementedError(
+        "before jax 0.12, lax.scan loses custom derivatives when it is differentiated twice, and "
+        "so do the chunks of a long jo.scan or run. Upgrade jax, or call jo.scan outside any "
+        "lax.scan and with checkpoint=None"
+    )
+
+
 def aval_like(aval: Any, shape: Sequence[int], dtype: Any) -> Any:
     """An aval of any rank that varies over the same mesh axes as `aval`."""
     whole = aval.sharding.update(spec=jax.sharding.PartitionSpec())

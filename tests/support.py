@@ -4,7 +4,7 @@ import os
 import pickle
 import re
 import tracemalloc
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import jax
 import numpy as np
@@ -131,6 +131,12 @@ def raises_each(errors):
             call()
 
     return test
+
+
+def where_scans_keep_custom_derivatives():
+    """Before jax 0.12, what differentiates a loop of chunks twice must raise."""
+    is_old = jax.__version_info__ < (0, 12)
+    return pytest.raises(NotImplementedError, match="Upgrade jax") if is_old else nullcontext()
 
 
 def assert_equal(got, expected):

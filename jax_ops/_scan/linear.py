@@ -117,9 +117,8 @@ def _batch(
         fast = Fast(run, sums, inner.shared)
     like = stacked(operands, axes)[: counts[0]]
     _, residuals, tangents = _parts(mapped_first(operands, axes), counts)
-    return linear(mapped_forward, partial(mapped, backward, ()), like, residuals, tangents, fast), [
-        0
-    ] * counts[0]
+    results = linear(mapped_forward, partial(mapped, backward, ()), like, residuals, tangents, fast)
+    return results, [0] * counts[0]
 
 
 _linear = _jax.new_primitive("scan_tangents", True, _abstract, _jvp, _transpose, _batch)

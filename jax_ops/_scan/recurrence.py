@@ -1,4 +1,5 @@
-"""The primitive that runs a step of scalars over all elements and all steps. It has no derivative.
+"""The primitive that runs a step of scalars over all elements and all steps. `cycle.py` gives it
+a derivative.
 
 Each operand but the matrices is `[rows, *shape]`, with one row for a parameter or a state. A
 parameter may also be a scalar. A ring has one row, and its slots before the last axis.
@@ -17,7 +18,7 @@ from jax import lax
 
 from jax_ops._primitive import Op
 from jax_ops._program.ops import wide
-from jax_ops._rules import Axes, aval_like, mapped_first
+from jax_ops._rules import Axes, aval_like, lost_derivative, mapped_first
 from jax_ops._scan.kernel import in_kernel
 from jax_ops._scan.loop import Arrays, Operands, Results, Step, Wiring, cut, looped
 from jax_ops._sharding.batch import Batch
@@ -225,6 +226,7 @@ _recurrence = Op(
     abstract=_abstract,
     native=_native,
     reference=_reference,
+    jvp=lost_derivative,
     batch=_batch,
     split=_split,
     multiple_results=True,

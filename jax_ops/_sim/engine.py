@@ -17,7 +17,7 @@ import numpy as np
 from jax_ops._bridge import call_updating
 from jax_ops._native import layout
 from jax_ops._primitive import Op
-from jax_ops._rules import Axes, aval_like
+from jax_ops._rules import Axes, aval_like, lost_derivative
 from jax_ops._sim import packing
 from jax_ops._sim.lower import Link, Plan
 from jax_ops._sim.model.node import finite_or_nan
@@ -252,6 +252,7 @@ _simulate = Op(
     abstract=_abstract,
     native=_native,
     reference=_reference,
+    jvp=lost_derivative,
     join=_join,
     multiple_results=True,
 )

@@ -6,6 +6,7 @@ engine's state, and delivers the engine's spikes. `scan` fuses it, and the engin
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -58,6 +59,18 @@ def run(
     function = jax.custom_jvp(exact)
     function.defjvp(jvp, symbolic_zeros=True)
     return function(plan, state, steps)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _held(plan: Plan, state: State, steps: int, probes: engine.Probes) -> Results:
+    """As under `stop_gradient`, but it raises where JAX loses this rule, and so that of `tied`."""
+    return engine.run(plan, state, steps, probes, steps)
+
+
+@partial(_held.defjvp, symbolic_zeros=True)
+def _held_jvp(steps: int, probes: engine.Probes, primals: Any, _: Any) -> Any:
+    results = _held(*primals, steps, probes)
+    return results, jax.tree.map(lambda x: SymbolicZero(jax.typeof(x).to_tangent_aval()), results)
 
 
 def _check(probes: engine.Probes, length: int | None) -> None:
@@ -172,9 +185,7 @@ def _replayed(
         return lax.dynamic_update_slice_in_dim(array, piece, passed // stride_of(probe), 0)
 
     def advance(steps: int, carry: Results, times: list[jax.Array]) -> tuple[Results, list[Any]]:
-        exact, records = engine.run(
-            *lax.stop_gradient((plan, carry[0])), steps, probes + rasters, steps
-        )
+        exact, records = _held(plan, carry[0], steps, probes + rasters)
         spikes = {
             x.name: own
             if x.is_graded

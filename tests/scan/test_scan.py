@@ -15,7 +15,12 @@ import jax_ops as jo
 from jax_ops._scan import packing, recurrence
 from tests.scan.models import NAMES, STEPS, Model, lif, models, random_model
 from tests.sharding.meshes import collectives, each_axis_type, mesh_of, placed
-from tests.support import assert_close, assert_equal, raises_each
+from tests.support import (
+    assert_close,
+    assert_equal,
+    raises_each,
+    where_scans_keep_custom_derivatives,
+)
 
 
 def plain(tree):
@@ -152,6 +157,13 @@ def test_transformations(rng, transform, name):
     assert_as_lax(
         model, lambda loss: TRANSFORMS[transform](lambda x: loss(x)[0]), reference=reference
     )
+
+
+def test_the_second_order_through_chunks(rng):
+    second = lambda loss: TRANSFORMS["forward over reverse"](lambda x: loss(x)[0])
+    model = models(rng)["lif"]
+    with where_scans_keep_custom_derivatives():
+        assert_as_lax(model._replace(xs=np.float32(model.xs)), second, 4, unrolled)
 
 
 def test_a_loop_s_weight_gradient_is_one_product_over_all_steps(rng):

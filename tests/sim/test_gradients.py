@@ -10,7 +10,13 @@ from jax import lax
 
 import jax_ops as jo
 from jax_ops import sim
-from tests.support import assert_close, assert_equal, entry_rows, raises_each
+from tests.support import (
+    assert_close,
+    assert_equal,
+    entry_rows,
+    raises_each,
+    where_scans_keep_custom_derivatives,
+)
 
 SIZE, STEPS, SLOTS = 12, 38, 8
 
@@ -253,3 +259,25 @@ test_errors = raises_each(
         ValueError: {"must be from 1 to 4": lambda: with_delay(0.9, interpolate=True)},
     }
 )
+
+
+def test_the_second_order_through_chunks(rng, monkeypatch):
+    cells = sim.Population("cells", 5, sim.LIF(tau=10, rest=0, reset=0, threshold=1))
+    weights, drive = np.float32(rng.normal(size=(5, 5))), sim.Constant(cells, np.linspace(3, 6, 5))
+
+    def loss(is_run, gain):
+        network = sim.Network(
+            [cells], [sim.Projection(cells, cells, gain * weights)], [drive], dt=1
+        )
+        if is_run:
+            return jnp.sin(network.run(network.init(), 8, sim.Trace(cells))[1]).sum()
+        state, total = network.init(), 0
+        for _ in range(8):
+            state, _ = network.step(state)
+            total += jnp.sin(state.variables["cells"]["v"]).sum()
+        return total
+
+    monkeypatch.setattr("jax_ops._sim.gradient._chunk", lambda *_: 4)
+    second = lambda is_run: jax.jit(jax.grad(jax.grad(partial(loss, is_run))))(0.3)
+    with where_scans_keep_custom_derivatives():
+        assert_close(second(True), second(False), 1e-3)
