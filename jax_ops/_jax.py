@@ -135,6 +135,8 @@ def body_of(equation: Any) -> Any:
     if equation.primitive.name == "call_hi_primitive":
         expanded = partial(equation.primitive.to_lojax, **equation.params)
         return jax.make_jaxpr(expanded)(*(variable.aval for variable in equation.invars))
+    if equation.primitive.name == "with_slope":
+        return jax.make_jaxpr(lambda value, *_: value)(*(x.aval for x in equation.invars))
     is_custom = equation.primitive.name in ("custom_jvp_call", "custom_vjp_call")
     return equation.params["call_jaxpr"] if is_custom else None
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ops._arrays import as_floats
+from jax_ops._jax import instantiate_zeros, new_primitive, register_lowering
+from jax_ops._rules import Axes, stacked, vary_together
 
 Surrogate = Callable[[jax.Array], ArrayLike]
 
@@ -55,7 +57,7 @@ def slope_at(x: jax.Array, surrogate: str | Surrogate) -> jax.Array:
 @jax.custom_jvp
 def with_slope(value: jax.Array, x: jax.Array, slope: ArrayLike) -> jax.Array:
     """`value`, differentiated as a function of `x` that has this slope."""
-    return value
+    return _with_slope.bind(*vary_together([value, x, jnp.asarray(slope)]))
 
 
 @with_slope.defjvp
@@ -63,6 +65,26 @@ def _with_slope_jvp(
     primals: tuple[jax.Array, jax.Array, ArrayLike], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
     return with_slope(*primals), tangents[1] * primals[2]
+
+
+def _kept_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    value, tangent = _with_slope_jvp(primals, (tangents[0], instantiate_zeros(tangents[1])))
+    return value, jnp.broadcast_to(tangent, value.shape).astype(value.dtype)
+
+
+def _mapped(operands: Any, axes: Axes) -> tuple[jax.Array, int | None]:
+    if all(axis is None for axis in axes):
+        return _with_slope.bind(*operands), None
+    value, *others = stacked(operands, axes)
+    aligned = (jnp.expand_dims(x, range(1, 1 + value.ndim - x.ndim)) for x in others)
+    return _with_slope.bind(value, *aligned), 0
+
+
+# Before jax 0.12, a differentiated `lax.scan` replaces a `custom_jvp` by its body. So the body has
+# the rule too, for the next derivative.
+_with_slope = new_primitive("with_slope", False, lambda value, *_: value, _kept_jvp, None, _mapped)
+_with_slope.def_impl(lambda value, *_: value)
+register_lowering(_with_slope, lambda _, value, *others: [value])
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -149,14 +149,26 @@ def unrolled(step, carry, xs, length):
 
 @pytest.mark.parametrize("name", ["lif", "recurrent", "sparse cycle", "sparse loop"])
 @pytest.mark.parametrize("transform", TRANSFORMS)
-def test_transformations(rng, transform, name):
+def test_transformations(rng, request, transform, name):
     model, reference = models(rng)[name], unrolled if " over " in transform else lax.scan
     model = model._replace(xs=np.float32(model.xs))
-    if not model.is_fused:
-        reference = lax.scan
+    if " over " in transform:  # Its terms cancel, beyond the digits of float32.
+        request.getfixturevalue("x64")
+        model = Model(model.step, *jax.tree.map(np.float64, model[1:4]))
     assert_as_lax(
         model, lambda loss: TRANSFORMS[transform](lambda x: loss(x)[0]), reference=reference
     )
+
+
+@pytest.mark.parametrize("transform", ["forward over reverse", "reverse over reverse"])
+def test_a_spike_keeps_its_second_derivative_in_a_plain_scan(rng, transform):
+    model = models(rng)["recurrent"]
+
+    def second(scan):
+        loss, floats = loss_of(model._replace(xs=np.float32(model.xs)), scan)
+        return jax.jit(TRANSFORMS[transform](lambda x: loss(x)[0]))(floats)
+
+    assert_close(second(lax.scan), second(unrolled), 2e-4)
 
 
 def test_the_second_order_through_chunks(rng):
