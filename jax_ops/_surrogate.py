@@ -68,14 +68,15 @@ def _with_slope_jvp(
 
 
 def _kept_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    value, tangent = _with_slope_jvp(primals, (tangents[0], instantiate_zeros(tangents[1])))
+    value, x, slope = map(jnp.asarray, primals)
+    value, tangent = _with_slope_jvp((value, x, slope), (value, instantiate_zeros(tangents[1])))
     return value, jnp.broadcast_to(tangent, value.shape).astype(value.dtype)
 
 
 def _mapped(operands: Any, axes: Axes) -> tuple[jax.Array, int | None]:
     if all(axis is None for axis in axes):
         return _with_slope.bind(*operands), None
-    value, *others = stacked(operands, axes)
+    value, *others = stacked(list(map(jnp.asarray, operands)), axes)
     aligned = (jnp.expand_dims(x, range(1, 1 + value.ndim - x.ndim)) for x in others)
     return _with_slope.bind(value, *aligned), 0
 
