@@ -5,9 +5,9 @@ those of the reference model, INM-6/microcircuit-PD14-model. Units are ms, mV an
 """
 
 import argparse
-import itertools
+import os
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -42,41 +42,47 @@ WEIGHTS[NAMES.index("L23E"), NAMES.index("L4E")] *= 2
 DT, TAU_SYNAPSE, EXTERNAL_HZ, SETTLING = 0.1, 0.5, 8, 500
 # Six deviations above the mean.
 LONGEST_DELAY_STEPS = 63
+PIECE = 1 << 17
 
 
-def numpy_generator(key: jax.Array) -> np.random.Generator:
-    """JAX's own would compile anew for each size."""
-    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+def key_of(rng: np.random.Generator) -> jax.Array:
+    return jax.random.key(int(rng.integers(2**31)))
 
 
-def normals(rng: np.random.Generator, mean: float, spread: float, count: int) -> np.ndarray:
-    """In place, since new arrays of this size take longer than their arithmetic."""
-    values = rng.standard_normal(count, np.float32)
-    values *= spread
-    values += 1
-    values *= mean
-    return values
+def normals(mean: float, spread: float, rng: np.random.Generator, count: int) -> np.ndarray:
+    return mean + mean * spread * rng.standard_normal(count, np.float32)
 
 
-def delay_steps(rng: np.random.Generator, mean: float, count: int) -> np.ndarray:
+def delay_steps(mean: float, rng: np.random.Generator, count: int) -> np.ndarray:
     """As in NEST, one below half a step is drawn again, and `v` first moves a step after it."""
-    delays = normals(rng, mean, 0.5, count)
+    delays = normals(mean, 0.5, rng, count)
     short = np.flatnonzero(delays < DT / 2)
     while len(short):
-        delays[short] = normals(rng, mean, 0.5, len(short))
+        delays[short] = normals(mean, 0.5, rng, len(short))
         short = short[delays[short] < DT / 2]
-    delays /= DT
-    delays += 1.5
-    return np.minimum(delays, LONGEST_DELAY_STEPS, out=delays).astype(np.uint8)
+    return np.minimum(delays / DT + 1.5, LONGEST_DELAY_STEPS)
 
 
 def project(
-    key: jax.Array, source: sim.Population, target: sim.Population, count: int, weight: float
+    pool: Executor,
+    rng: np.random.Generator,
+    source: sim.Population,
+    target: sim.Population,
+    count: int,
+    weight: float,
 ) -> sim.Projection:
-    W = jo.connect.fixed_total(key, (source.size, target.size), count, allow_repeats=True)
-    rng = numpy_generator(jax.random.fold_in(key, 1))
-    weights = normals(rng, weight, 0.1, count)
-    steps = delay_steps(rng, 1.5 if weight > 0 else 0.75, count)
+    """The pool draws its weights and delays, in pieces that fit a core's cache."""
+    weights, steps = np.empty(count, np.float32), np.empty(count, np.uint8)
+
+    def draw(start: int, rng: np.random.Generator) -> None:
+        size = min(PIECE, count - start)
+        weights[start:][:size] = normals(weight, 0.1, rng, size)
+        steps[start:][:size] = delay_steps(1.5 if weight > 0 else 0.75, rng, size)
+
+    starts = range(0, count, PIECE)
+    drawing = pool.map(draw, starts, rng.spawn(len(starts)))
+    W = jo.connect.fixed_total(key_of(rng), (source.size, target.size), count, allow_repeats=True)
+    list(drawing)
     return sim.Projection(source, target, W.with_data(weights), delay_steps=steps)
 
 
@@ -94,16 +100,17 @@ def microcircuit(key: jax.Array, scale: float = 1.0) -> tuple[sim.Network, sim.S
     synapses = {"current": sim.Current(tau=TAU_SYNAPSE)}
     sizes = np.round(NEURONS * scale).astype(int)
     layers = [sim.Population(*pair, neuron, synapses) for pair in zip(NAMES, sizes, strict=True)]
-    keys = (jax.random.fold_in(key, i) for i in itertools.count())
+    # JAX's own generator would compile anew for each size.
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
     counts = np.round(SYNAPSES * scale**2).astype(int)
     jobs = [
-        (next(keys), layers[j], layers[i], counts[i, j], gain * float(WEIGHTS[i, j]))
+        (rng.spawn(1)[0], layers[j], layers[i], counts[i, j], gain * float(WEIGHTS[i, j]))
         for i, j in np.argwhere(counts)
     ]
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool, ThreadPoolExecutor(8) as builders:
         largest_first = sorted(enumerate(jobs), key=lambda pair: -pair[1][3])
-        started = {k: pool.submit(project, *job) for k, job in largest_first}
+        started = {k: builders.submit(project, pool, *job) for k, job in largest_first}
     projections = [started[k].result() for k in range(len(jobs))]
     external = EXTERNAL_INPUTS * EXTERNAL_HZ
     mean = ((SYNAPSES * WEIGHTS) @ REFERENCE_HZ / NEURONS + external * WEIGHT) * TAU_SYNAPSE / 1000
@@ -112,11 +119,9 @@ def microcircuit(key: jax.Array, scale: float = 1.0) -> tuple[sim.Network, sim.S
     for i, layer in enumerate(layers):
         inputs.append(sim.Poisson(layer, scale * external[i], gain * WEIGHT))
         inputs.append(sim.Constant(layer, (1 - 1 / gain) * mean[i]))
-        start[layer.name] = {
-            "v": numpy_generator(next(keys)).normal(V_MEAN[i], V_SD[i], layer.size)
-        }
+        start[layer.name] = {"v": rng.normal(V_MEAN[i], V_SD[i], layer.size)}
     network = sim.Network(layers, projections, inputs, dt=DT)
-    return network, network.init(next(keys), start)
+    return network, network.init(key_of(rng), start)
 
 
 def plot(network: sim.Network, state: sim.State, path: Path) -> None:

@@ -4,6 +4,7 @@ import math
 import operator
 from numbers import Number
 from typing import Any, ClassVar
+from weakref import finalize
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,8 @@ MAX_AXIS = 2**31 - 1
 _REDUCE_IN_PLACE_FROM = 1 << 27
 # Below this one, a JAX array may keep that copy.
 _COPY_IS_KEPT_BELOW = 1 << 22
+# By the identity of a living JAX array.
+_EXTREMES: dict[int, tuple[Any, Any]] = {}
 # Brian2, Pint, Astropy, quantities, brainunit and unyt. NumPy would strip their units.
 _WITH_UNITS = {"Quantity", "VariableView", "unyt_array"}
 
@@ -127,6 +130,8 @@ def concrete(array: AnyArray) -> np.ndarray | None:
 
 def extremes(array: AnyArray) -> tuple[Any, Any]:
     """The least and the greatest of a concrete array that is not empty, as Python numbers."""
+    if known := _EXTREMES.get(id(array)):
+        return known
     with eagerly(), np.errstate(invalid="ignore"):
         if isinstance(array, np.ndarray) or array.size < _COPY_IS_KEPT_BELOW:
             array = np.asarray(array)
@@ -275,6 +280,18 @@ def to_jax(name: str, array: AnyArray, dtype: Any = None) -> jax.Array:
         # Unlike `jnp.asarray`, this compiles nothing for a new shape.
         return jax.device_put(np.array(array, dtype))
     return jnp.asarray(array, dtype)
+
+
+def to_jax_with_extremes(name: str, array: AnyArray, dtype: Any = None) -> jax.Array:
+    """`to_jax`, for a large array whose checks would otherwise each copy it back to the host."""
+    result = to_jax(name, array, dtype)
+    # NumPy is slow with halves.
+    is_quick = isinstance(array, np.ndarray) and (is_integer(array) or array.itemsize > 2)
+    if is_quick and array.size >= _COPY_IS_KEPT_BELOW and not is_traced(result):
+        with np.errstate(over="ignore"):
+            _EXTREMES[id(result)] = tuple(np.array(extremes(array)).astype(result.dtype).tolist())
+        finalize(result, _EXTREMES.pop, id(result))
+    return result
 
 
 def with_new_empties(tree: Any) -> Any:

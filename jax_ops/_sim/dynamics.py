@@ -1,5 +1,6 @@
 """One step of one neuron, with its synapses, inputs and rules. `step` and `run` share it."""
 
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -86,10 +87,10 @@ class Dynamics(Node):
             integers = {name: dtype for name, dtype in integers.items() if name not in floats}
         return integers
 
-    def spoil(self, variables: Variables) -> Variables:
+    def spoil(self, variables: Variables, apart: Callable[[Any], Any] = lambda x: x) -> Variables:
         """With NaN for neurons that have such a parameter, which a comparison would hide."""
         valid = (~jnp.isnan(leaf) for leaf in jax.tree.leaves(self.neuron))
-        is_valid = reduce(jnp.logical_and, valid, jnp.array(True))
+        is_valid = apart(reduce(jnp.logical_and, valid, jnp.array(True)))
         return {k: nan_unless(is_valid, x) if is_float(x) else x for k, x in variables.items()}
 
     def keeps_residues(self, variables: Variables) -> list[str]:

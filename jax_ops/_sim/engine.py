@@ -5,7 +5,6 @@ trials of a sweep, of length 1 if they share it.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -23,7 +22,6 @@ from jax_ops._sim.lower import Link, Plan
 from jax_ops._sim.model.node import finite_or_nan
 from jax_ops._sim.model.probes import Probe, layout_of
 from jax_ops._sim.model.scheme import SPIKE
-from jax_ops._sim.model.sources import INLET
 from jax_ops._sim.model.state import State, empty_sums
 from jax_ops._sim.stepping import run_in_steps
 from jax_ops._sim.wiring import View, kernel_delays
@@ -34,9 +32,7 @@ Probes = tuple[Probe, ...]
 _MOST_TEAMS, _TASK, _LONGEST_LOCAL_ROW, _BARRIER_BYTES = (
     layout("engine", name) for name in ("MOST_TEAMS", "TASK", "LONGEST_LOCAL_ROW", "BARRIER_BYTES")
 )
-_MOST_SUMMING_LANES = layout("engine", "MOST_SUMMING_LANES")
-# What a rule or the size of a spike is expected to multiply a weight by, at most.
-_GROWTH = 64
+_RING_BYTES = layout("engine", "SCALE_BYTES") + layout("engine", "SURVEY_BYTES")
 
 
 def run(
@@ -75,52 +71,6 @@ def _reference(*operands: jax.Array, tree: Any, probes: Probes, capacity: int) -
     return jax.tree.leaves(_for_trials(one, operands, tree))
 
 
-def _scales(plan: Plan, state: State, _: Any) -> jax.Array:
-    """For each ring, the unit that a GPU sums whole multiples of, and how many a term may have.
-
-    They decide which terms are quick. Only the weights set them, so split runs keep their bits.
-    """
-    real, scales = jnp.finfo(plan.dtype), []
-
-    def largest(*arrays: Any) -> jax.Array:
-        sizes = [jnp.abs(jnp.asarray(x, plan.dtype)) for x in arrays]
-        return jnp.stack([jnp.where(x <= real.max, x, 0).max(initial=0) for x in sizes]).max()
-
-    # The greatest term that is expected of each link, and how many it may add to one sum.
-    arriving: dict[tuple[str, str], list[tuple[Any, int]]] = defaultdict(list)
-    for link in plan.links:
-        reach = _GROWTH if plan.cells(link.source.population).is_graded else 1
-        # No target is drawn so much more often than the mean.
-        terms = (
-            link.W.nnz if link.outdegree is None else _GROWTH * (link.W.nnz // link.target.size + 1)
-        )
-        arriving[link.target.population, link.synapse].append(
-            (reach * largest(link.weights), terms)
-        )
-    for rule in plan.rules:
-        for hook, synapse in rule.synapses:
-            # A few lanes share each target's sum over its edges.
-            reach, terms = (
-                (_GROWTH, rule.W.nnz) if hook == "on_pre" else (_GROWTH**2, _MOST_SUMMING_LANES)
-            )
-            arriving[rule.target.population, synapse].append((reach * largest(rule.W.data), terms))
-    for cells in plan.populations:
-        if cells.schedule:
-            arriving[cells.name, INLET].append((1, len(cells.schedule.ids)))
-        for synapse in sorted(state.pending[cells.name]):
-            sizes, counts = zip(*arriving[cells.name, synapse], strict=True)
-            bits = 61 - (sum(counts) + len(counts)).bit_length()
-            power = jnp.frexp(largest(*sizes))[1] - bits
-            scales += [_power_of_two(jnp.maximum(power, real.minexp), plan.dtype), 2.0**bits]
-    return jnp.array(scales, plan.dtype)
-
-
-def _power_of_two(power: jax.Array, dtype: np.dtype) -> jax.Array:
-    real = jnp.finfo(dtype)
-    bits = (power + real.maxexp - 1).astype(f"int{real.bits}") << real.nmant
-    return jax.lax.bitcast_convert_type(bits, dtype)
-
-
 def _queued(link: Link, has_windows: bool) -> int:
     """The most tasks, of one step or of two windows."""
     rows, entries = link.source._span, link.W.nnz
@@ -143,7 +93,7 @@ def _scratch_words(plan: Plan, state: State, probes: Probes) -> tuple[int, int]:
     return tables, team
 
 
-def _lists(plan: Plan, entry_rows: list[jax.Array]) -> list[jax.Array]:
+def _lists(platform: str, plan: Plan, entry_rows: list[jax.Array]) -> list[jax.Array]:
     """The arrays of links, rules and inputs, with a row for each trial or one for all."""
     lists, real, none = [], plan.dtype, jnp.zeros((1, 0), np.int32)
     for link in plan.links:
@@ -165,7 +115,7 @@ def _lists(plan: Plan, entry_rows: list[jax.Array]) -> list[jax.Array]:
                 view.delays,
                 none if view.positions is None else view.positions,
             ]
-        lists.append(rows)
+        lists += [rows, (rule.W.data if platform == "cuda" else none).astype(real)]
     lists += [finite_or_nan(timed.values.astype(real)) for timed in packing.timed_inputs(plan)]
     lists += [x for cells in plan.populations for x in cells.schedule or ()]
     return [x.reshape(len(x), math.prod(x.shape[1:])) for x in lists]
@@ -181,18 +131,17 @@ def _native(
     platform: str, *operands: jax.Array, tree: Any, probes: Probes, capacity: int
 ) -> list[jax.Array]:
     plan, state, _ = tree.unflatten(operands)
-    trials, real = _trials(operands), plan.dtype
+    trials = _trials(operands)
 
     def packer(plan: Plan, state: State) -> packing.Packer:
         return packing.Packer(plan, state, platform, probes, capacity)
 
     packed = _for_trials(lambda plan, state, steps: packer(plan, state).pack(steps), operands, tree)
-    scales, sums = jnp.zeros((trials, 0), real), jnp.zeros((trials, 0), np.uint32)
-    teams = words = 0
+    sums, scales, teams, words = jnp.zeros((trials, 0), np.uint32), 0, 0, 0
     state = jax.tree.map(lambda x: jnp.broadcast_to(x, (trials, *x.shape[1:])), state)
     saved, rings = (packing.in_order(plan, x) for x in (state.remainder, state.pending))
     if platform == "cuda":
-        scales = _for_trials(_scales, operands, tree)
+        scales = trials * len(rings) * _RING_BYTES // 4
         tables, team = _scratch_words(plan, state, probes)
         teams = min(trials, _MOST_TEAMS)
         words = tables + teams * team
@@ -203,15 +152,15 @@ def _native(
     arrays = [x.array for x in packing.recorders(plan, state, probes, capacity)]
     are_shared = all(len(x) == 1 for x in jax.tree.leaves(plan.populations))
     rows = packed.rows[:1] if are_shared else packed.rows
-    inputs = [packed.integers, packed.scalars, rows, scales, packed.columns[:1]]
-    sums, variables, pending, shown, *rest, _, _ = call_updating(
+    inputs = [packed.integers, packed.scalars, rows, packed.columns[:1]]
+    sums, variables, pending, shown, *rest, _, _, _ = call_updating(
         "simulate",
-        inputs + _lists(plan, packed.entry_rows),
+        inputs + _lists(platform, plan, packed.entry_rows),
         [sums, *jax.tree.leaves(packed.updated)],
         [jax.ShapeDtypeStruct((trials, *x.shape), x.dtype) for x in arrays]
         + [
             jax.ShapeDtypeStruct(shape, np.uint32)
-            for shape in ((teams, _BARRIER_BYTES // 4), (words, 4))
+            for shape in ((scales,), (teams, _BARRIER_BYTES // 4), (words, 4))
         ],
         plan=packed.plan.text,
     )

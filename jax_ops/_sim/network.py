@@ -25,6 +25,11 @@ from jax_ops._sim.shards.ranges import Ranges
 from jax_ops._sim.shards.runner import ShardRunner, Shards, first_edges, shard_runner, shards_of
 
 
+@jax.jit
+def _seed_of(key: jax.Array) -> jax.Array:
+    return jax.random.bits(key, (2,), np.uint32)
+
+
 class Network(Circuit, Runnable):
     """Populations, with the projections between them and their inputs. A pytree.
 
@@ -59,11 +64,7 @@ class Network(Circuit, Runnable):
             raise TypeError(
                 "a network with Poisson inputs or noise needs a key, such as jax.random.key(0)"
             )
-        seed = (
-            jnp.zeros(2, np.uint32)
-            if key is None
-            else jax.random.bits(as_key(key), (2,), np.uint32)
-        )
+        seed = jnp.zeros(2, np.uint32) if key is None else _seed_of(as_key(key))
         check_kind("values", values, Mapping | None, "a dict like {'cells': {'v': -60.0}}")
         resolution = runner_of(self).resolution
         state = initial_state(self, resolution, seed)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._native import layout
-from jax_ops._program.compiler import Program
 from jax_ops._program.program import type_name
 from jax_ops._program.words import from_words, to_words
 from jax_ops._sim.edges import NOW, STAMP, kept_by_engine, lazily_loaded, lazily_stored
@@ -22,19 +20,14 @@ from jax_ops._sim.model.projection import MAX_DELAY_STEPS
 from jax_ops._sim.model.rules import HOOKS, Key
 from jax_ops._sim.model.scheme import ENDS, SPIKE
 from jax_ops._sim.model.state import Arrays, State
-from jax_ops._sim.programs import Channel, program_of_cells, program_of_hook
+from jax_ops._sim.programs import Channel, Described, Routine, program_of_cells, program_of_hook
 from jax_ops._sim.recorders import Recorder, finished, recorders_of, tallies_of
 from jax_ops._sim.stepping import refreshed
 from jax_ops._sim.wiring import kernel_delays
 
 # Arrays over a population are padded to a multiple of this.
 BLOCK = layout("program", "BLOCK")
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Described:
-    text: str
+_MOST_FUSED = 2
 
 
 class Updated(NamedTuple):
@@ -141,7 +134,12 @@ class Packer:
         variables, residues = self._state.variables[cells.name], self._state.residues[cells.name]
         kept = {k: residues[k] for k in cells.dynamics.keeps_residues(variables)}
         tallies = tallies_of(cells, self._plan, self._probes)
-        return _Carried(cells.dynamics.spoil(variables), kept, tallies)
+        return _Carried(cells.dynamics.spoil(variables, self._apart), kept, tallies)
+
+    def _apart(self, array: jax.Array) -> jax.Array:
+        """XLA would fuse the arithmetic of all populations, in a time that grows as its square."""
+        is_many = len(self._plan.populations) + len(self._plan.rules) > _MOST_FUSED
+        return jax.lax.optimization_barrier(array) if is_many else array
 
     def _shown_by(self, cells: Cells) -> dict[Channel, jax.Array]:
         """The slots of each channel."""
@@ -180,7 +178,7 @@ class Packer:
         return Packed(
             Described(json.dumps(described, separators=(",", ":"))),
             jnp.concatenate([count, state._clock, state.seed, least, place, *starts]),
-            jnp.array([x for program in programs for x in program.scalars], real),
+            jnp.concatenate([self._apart(program.scalars) for program in programs]),
             _joined([x for _, program in cells for x in program.rows], real),
             jnp.concatenate([jnp.zeros(0, np.int32), *map(_columns, self._chosen)]),
             [jnp.array([x for own in some for x in own.rows], real).ravel() for _, some in rules],
@@ -241,7 +239,7 @@ class Packer:
         cells, k = self._plan.end(link, side)
         return _place((k, channel), self._shown[cells.name])
 
-    def _cells(self, cells: Cells) -> tuple[dict[str, Any], Program]:
+    def _cells(self, cells: Cells) -> tuple[dict[str, Any], Routine]:
         def timed(given: Timed) -> dict[str, Any]:
             is_shared = given.values.ndim == 1
             return {
@@ -284,7 +282,7 @@ class Packer:
             "outdegree": link.outdegree,
         }
 
-    def _rule(self, link: RuleLink) -> tuple[dict[str, Any], list[Program]]:
+    def _rule(self, link: RuleLink) -> tuple[dict[str, Any], list[Routine]]:
         kept, hooks, programs = kept_by_engine(link.scheme), {}, []
 
         def read(hook: str, key: Key) -> Any:

@@ -19,6 +19,7 @@ from jax_ops._arrays import (
     is_traced,
     nan_unless,
     to_jax,
+    to_jax_with_extremes,
 )
 from jax_ops._require import require
 
@@ -83,7 +84,7 @@ def as_weights(value: Any, entries: int) -> AnyArray:
 def weights_to_jax(data: AnyArray) -> jax.Array:
     """Floats and int8 stay as they are. Bools become int8, and other integers int32."""
     if is_float(data) or data.dtype == np.int8:
-        return to_jax("data", data)
+        return to_jax_with_extremes("data", data)
     is_scalar = getattr(data, "weak_type", False)
     if is_traced(data) and not (np.can_cast(data.dtype, np.int32) or is_scalar):
         raise TypeError(f"traced integer data must fit int32, got dtype {data.dtype}; cast it")

@@ -1,21 +1,10 @@
 // A network, as src/ops/sim/gpu lays it out. Fields that end in `_at` count
 // elements from the start of their kind of array.
 #pragma once
+#include "sim/array.cuh"
 #include "sim/sums.cuh"
 
 using namespace layout::engine;
-
-struct alignas(8) Array {
-  char* address;
-  u64 stride;
-
-  template <class T>
-  __device__ T* of(u32 trial) const {
-    T* pointer = reinterpret_cast<T*>(address + trial * stride);
-    __builtin_assume(__isGlobal(pointer));
-    return pointer;
-  }
-};
 
 struct alignas(16) Population {
   u64 variables_at, rows_at;

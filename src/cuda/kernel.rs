@@ -46,6 +46,7 @@ pub(super) const HEADERS: &[Source] = &[
     source!("scan/arrays.cuh"),
     source!("scan/dense.cuh"),
     source!("scan/sparse.cuh"),
+    source!("sim/array.cuh"),
     source!("sim/block.cuh"),
     source!("sim/edges.cuh"),
     source!("sim/links.cuh"),

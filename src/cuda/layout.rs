@@ -195,6 +195,11 @@ constants! {
         INLINE_WORDS = 384;
         /// That one launch copies to the GPU.
         WRITTEN_WORDS = 480;
+        /// The links and hooks whose weights one launch looks through.
+        FEEDS_AT_ONCE = 64;
+        /// For each ring of each trial, the bytes of its scale and of the search for that.
+        SCALE_BYTES = 16;
+        SURVEY_BYTES = 8;
         /// The 64-bit words of a sum of f32, and of f64.
         F32_PLANES = 3;
         F64_PLANES = 5;

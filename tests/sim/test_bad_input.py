@@ -126,12 +126,13 @@ test_errors = raises_each(
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 @pytest.mark.parametrize("limits", [(1, 1 << 20), (1, 1)], ids=["on the host", "in place"])
-def test_one_bad_weight_among_many(monkeypatch, dtype, bad, limits):
+@pytest.mark.parametrize("given_as", [jnp.asarray, np.asarray])
+def test_one_bad_weight_among_many(monkeypatch, dtype, bad, limits, given_as):
     for name, size in zip(("_COPY_IS_KEPT_BELOW", "_REDUCE_IN_PLACE_FROM"), limits, strict=True):
         monkeypatch.setattr(f"jax_ops._arrays.{name}", size)
     cells = sim.Population("cells", 100, sim.Relay())
     W = jo.connect.fixed_outdegree(jax.random.key(0), (100, 100), 50)
     weights = jnp.ones(W.nnz, dtype)
-    sim.Projection(cells, cells, W.with_data(weights))
+    sim.Projection(cells, cells, W.with_data(given_as(weights)))
     with pytest.raises(ValueError, match=r"W.data\[4321\]"):
-        sim.Projection(cells, cells, W.with_data(weights.at[4321].set(bad)))
+        sim.Projection(cells, cells, W.with_data(given_as(weights.at[4321].set(bad))))

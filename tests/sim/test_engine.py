@@ -31,7 +31,14 @@ from tests.sim.networks import (
     unpacked,
     whole_matrix,
 )
-from tests.support import assert_close, assert_equal, assert_same_spikes, entry_rows, traced_matrix
+from tests.support import (
+    assert_close,
+    assert_equal,
+    assert_same_spikes,
+    entry_rows,
+    needs_gpu,
+    traced_matrix,
+)
 
 
 def assert_as_numpy(network, steps):
@@ -314,3 +321,26 @@ def test_weights_of_any_size_arrive(weights):
         assert np.isnan(got[0]) and (np.isnan(got[1]) or got[1] == 1)
     else:
         assert_equal(got, np.float32(weights))
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_each_trial_sums_in_units_of_its_largest_weight(x64, dtype):
+    """Any unit gives right sums, but only this one gives them quickly."""
+    source = sim.Population("source", 1, Summer(threshold=0))
+    target = sim.Population("target", 1, Summer(threshold=np.inf))
+    sizes, own = [1] * 70 + [50_000, 40_000], np.array([0.0, -3.0, 2.0**20], dtype)
+
+    def sums(last):
+        weights = [np.zeros(size, dtype) for size in sizes]
+        weights[-2][-1], weights[-1] = 1.5, jnp.asarray(weights[-1]).at[-1].set(last)
+        matrices = [jo.CSR((w, np.zeros(len(w), int), [0, len(w)]), shape=(1, 1)) for w in weights]
+        projections = [sim.Projection(source, target, W) for W in matrices]
+        network = sim.Network([source, target], projections, dtype=dtype)
+        return jax.tree.leaves(network.run(network.init(), 1)[0].remainder["target"])[0]
+
+    words = np.array(jax.vmap(sums)(own)).view(np.int64).sum((2, 3, 4))
+    bits = 61 - (sum(sizes) + len(sizes)).bit_length()
+    units = 2.0 ** (np.frexp(np.maximum(abs(own), 1.5))[1] - bits)
+    assert_equal(words[:, 0] * units / 2, np.float64(own) + 1.5)
+    assert not words[:, 1:].any()

@@ -15,7 +15,7 @@ from jax_ops._arrays import (
     extremes,
     is_concrete,
     is_integer,
-    to_jax,
+    to_jax_with_extremes,
 )
 from jax_ops._jax import eagerly
 from jax_ops._k2.graph import K2Tree
@@ -126,11 +126,12 @@ class Projection(Node):
             if isinstance(values, np.ndarray) and not values.ndim:
                 self._set(**{name: values.item()})
             elif name == "delay":
-                values = to_jax(name, values, float if self.interpolate else np.float32)
+                dtype = float if self.interpolate else np.float32
+                values = to_jax_with_extremes(name, values, dtype)
                 self._set(delay=given.with_data(values) if given else values)
             elif not given and is_concrete(values):
                 narrowest = np.min_scalar_type(extremes(values)[1] if values.size else 1)
-                self._set(delay_steps=to_jax(name, values, narrowest))
+                self._set(delay_steps=to_jax_with_extremes(name, values, narrowest))
             elif not given:
                 self._set(delay_steps=values)
 

@@ -46,14 +46,14 @@ pub struct Wiring<'a, Memory> {
     pub views: [(Entries<'a, Memory>, Stack<'a, Memory>); 2],
     /// Of all hooks, each with a value for each entry.
     pub rows: Stack<'a, Memory>,
+    /// Those that it starts with. A CPU gets none.
+    pub weights: Stack<'a, Memory>,
 }
 
 pub struct Inputs<'a, Memory> {
     pub integers: Stack<'a, Memory>,
     pub scalars: Stack<'a, Memory>,
     pub rows: Stack<'a, Memory>,
-    /// For each ring, the two numbers of `Scale` in `kernels/sim/sums.cuh`. A CPU gets none.
-    pub scales: Stack<'a, Memory>,
     /// Of all selections.
     pub columns: Stack<'a, Memory>,
     pub matrices: Vec<Matrix<'a, Memory>>,
@@ -75,18 +75,20 @@ pub struct Arguments<'a, Memory> {
     /// The variables of each rule.
     pub edges: Vec<Vec<Output<'a, Memory>>>,
     pub records: Vec<Output<'a, Memory>>,
+    /// These three are a GPU's scratch.
+    pub scales: Output<'a, Memory>,
     pub barriers: Output<'a, Memory>,
     pub scratch: Output<'a, Memory>,
 }
 
 /// The names of the inputs and of the outputs, and how many of those are updated in place.
 fn names(plan: &Plan) -> (Vec<&'static str>, Vec<&'static str>, usize) {
-    let mut inputs = vec!["integers", "scalars", "rows", "scales", "columns"];
+    let mut inputs = vec!["integers", "scalars", "rows", "columns"];
     let mut outputs = vec!["sums", "variables", "pending", "shown"];
     inputs.extend(["indptr", "indices", "delays", "weights"].repeat(plan.links.len()));
     for rule in &plan.rules {
         inputs.extend(["indptr", "others", "delays", "positions"].repeat(2));
-        inputs.push("rows of edges");
+        inputs.extend(["rows of edges", "weights"]);
         outputs.extend(iter::repeat_n("variable of edges", rule.variables));
     }
     inputs.extend(iter::repeat_n("timed values", plan.totals.timed));
@@ -94,7 +96,8 @@ fn names(plan: &Plan) -> (Vec<&'static str>, Vec<&'static str>, usize) {
         ["steps", "ids"].repeat(plan.populations.iter().filter(|p| p.is_scheduled).count()),
     );
     let in_place = outputs.len();
-    outputs.extend(iter::repeat_n("record", plan.probes.len()).chain(["barriers", "scratch"]));
+    outputs.extend(iter::repeat_n("record", plan.probes.len()));
+    outputs.extend(["scales", "barriers", "scratch"]);
     (inputs, outputs, in_place)
 }
 
@@ -132,7 +135,8 @@ impl<'a, Memory> Reader<'a, Memory> {
         let first = (by_source, self.next(&[DType::I32], &[0, count])?);
         let second =
             (self.entries(rule.target.count, &[count])?, self.next(&[DType::I32], &[0, count])?);
-        Ok(Wiring { views: [first, second], rows: self.next(&[real], &[rule.rows() * count])? })
+        let rows = self.next(&[real], &[rule.rows() * count])?;
+        Ok(Wiring { views: [first, second], rows, weights: self.next(&[real], &[0, 1, count])? })
     }
 
     fn schedule(&mut self) -> Result<[Stack<'a, Memory>; 2]> {
@@ -177,7 +181,6 @@ impl<'a, Memory> Arguments<'a, Memory> {
             integers: reader.next(&[DType::U32], &[2 * (STARTS_AT + totals.timed)])?,
             scalars: reader.next(&[real], &[totals.scalars])?,
             rows: reader.next(&[real], &[totals.rows])?,
-            scales: reader.next(&[real], &[0, 2 * totals.rings])?,
             columns: reader.next(&[DType::I32], &[plan.columns()])?,
             matrices: plan.links.iter().map(|x| matrix(&mut reader, x)).collect::<Result<_>>()?,
             wirings: plan.rules.iter().map(|x| reader.wiring(x, real)).collect::<Result<_>>()?,
@@ -212,7 +215,7 @@ impl<'a, Memory> Arguments<'a, Memory> {
             }
             records.push(record);
         }
-        let (barriers, scratch) = (output(), output());
+        let (scales, barriers, scratch) = (output(), output(), output());
         Ok(Self {
             plan,
             trials,
@@ -223,6 +226,7 @@ impl<'a, Memory> Arguments<'a, Memory> {
             shown,
             edges,
             records,
+            scales,
             barriers,
             scratch,
         })

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::cuda::{apply, twin};
 use crate::ops::sim::arguments::Stack;
-use crate::xla::{Device, Output};
+use crate::xla::{Device, DevicePointer, Output};
 
 #[apply(twin)]
 #[derive(Default, Pod, Zeroable)]
@@ -15,14 +15,16 @@ pub struct Array {
 }
 
 impl Array {
+    pub fn at(start: DevicePointer, stride: usize) -> Self {
+        Self { address: start.address() as u64, stride: stride as u64 }
+    }
+
     pub fn input(stack: &Stack<Device>) -> Self {
-        let stride = (stack.stride * stack.buffer.dtype().size()) as u64;
-        Self { address: stack.buffer.pointer().address() as u64, stride }
+        Self::at(stack.buffer.pointer(), stack.stride * stack.buffer.dtype().size())
     }
 
     pub fn output(array: &Output<Device>, trials: usize) -> Self {
-        let stride = (array.bytes() / trials) as u64;
-        Self { address: array.pointer().address() as u64, stride }
+        Self::at(array.pointer(), array.bytes() / trials)
     }
 
     pub fn plus(self, bytes: usize) -> Self {

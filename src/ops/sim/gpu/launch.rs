@@ -4,6 +4,7 @@ use std::{array, iter};
 
 use super::array::Array;
 use super::codegen::{Traits, generate, sample_plan};
+use super::scales;
 use super::shape::{Shape, WARP, WARPS_APART, WINDOW_WARPS};
 use super::tables::{self, Tables};
 use crate::cuda::layout::engine::*;
@@ -73,6 +74,7 @@ fn writer() -> Kernel {
 pub fn kernels() -> Vec<Kernel> {
     let mut kernels = vec![writer()];
     for real in DType::REALS {
+        kernels.push(scales::kernel(real));
         let [bare, whole] = [false, true].map(|is_whole| {
             let plan = Plan::read(sample_plan(real.cuda_name(), is_whole).as_bytes());
             let traits = match is_whole {
@@ -135,11 +137,17 @@ fn queue_capacity(arguments: &Arguments<Device>, is_windowed: bool) -> usize {
 pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
     let [least, most] = arguments.plan.least_delay;
     arguments.records.iter().try_for_each(|array| gpu.clear(array))?;
+    let scales = scales::find(arguments, gpu)?;
     let mut kinds = [(false, least < 2), (true, most > 1)].into_iter().filter(|kind| kind.1);
-    kinds.try_for_each(|(is_windowed, _)| launch(arguments, is_windowed, gpu))
+    kinds.try_for_each(|(is_windowed, _)| launch(arguments, scales, is_windowed, gpu))
 }
 
-fn launch(arguments: &Arguments<Device>, is_windowed: bool, gpu: &Gpu) -> Result<()> {
+fn launch(
+    arguments: &Arguments<Device>,
+    scales: Array,
+    is_windowed: bool,
+    gpu: &Gpu,
+) -> Result<()> {
     let Arguments { plan, trials, inputs, scratch, barriers, .. } = arguments;
     let (real, routines) = (plan.real, plan.generated.get_or_init(|| generate(plan)));
     let teams = MOST_TEAMS.min(*trials);
@@ -153,7 +161,6 @@ fn launch(arguments: &Arguments<Device>, is_windowed: bool, gpu: &Gpu) -> Result
     let team_bytes = queue_at + capacity * 16 * (1 + usize::from(is_windowed));
     ensure!(scratch.bytes() >= table_bytes + teams * team_bytes, "scratch is too small");
     ensure!(barriers.bytes() == teams * BARRIER_BYTES, "barriers must have a row for each team");
-    ensure!(inputs.scales.width == 2 * totals.rings, "scales must have a pair for each ring");
     let planes = if real == DType::F64 { F64_PLANES } else { F32_PLANES };
     arguments.sums.expect(DType::U32, trials * planes * totals.pending * 2)?;
     ensure!(
@@ -207,7 +214,7 @@ fn launch(arguments: &Arguments<Device>, is_windowed: bool, gpu: &Gpu) -> Result
         integers: Array::input(&inputs.integers),
         scalars: Array::input(&inputs.scalars),
         rows: Array::input(&inputs.rows),
-        scales: Array::input(&inputs.scales),
+        scales,
         columns: Array::input(&inputs.columns),
         variables: Array::output(&arguments.variables, *trials),
         pending: Array::output(&arguments.pending, *trials),

@@ -4,6 +4,7 @@ mod array;
 mod codegen;
 mod launch;
 mod rules;
+mod scales;
 mod shape;
 mod tables;
 
