@@ -9,6 +9,7 @@ import os
 import time
 from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
+from statistics import NormalDist
 
 import jax
 import numpy as np
@@ -40,27 +41,21 @@ WEIGHT = 87.81
 WEIGHTS = WEIGHT * np.tile([1, -4], (8, 4))
 WEIGHTS[NAMES.index("L23E"), NAMES.index("L4E")] *= 2
 DT, TAU_SYNAPSE, EXTERNAL_HZ, SETTLING = 0.1, 0.5, 8, 500
-# Six deviations above the mean.
-LONGEST_DELAY_STEPS = 63
-PIECE = 1 << 17
+PIECE, QUANTILES = 1 << 20, 1 << 16
 
 
 def key_of(rng: np.random.Generator) -> jax.Array:
     return jax.random.key(int(rng.integers(2**31)))
 
 
-def normals(mean: float, spread: float, rng: np.random.Generator, count: int) -> np.ndarray:
-    return mean + mean * spread * rng.standard_normal(count, np.float32)
+def delay_table(mean: float) -> np.ndarray:
+    """Equally likely delays in steps, from a normal distribution with half its mean as deviation.
 
-
-def delay_steps(mean: float, rng: np.random.Generator, count: int) -> np.ndarray:
-    """As in NEST, one below half a step is drawn again, and `v` first moves a step after it."""
-    delays = normals(mean, 0.5, rng, count)
-    short = np.flatnonzero(delays < DT / 2)
-    while len(short):
-        delays[short] = normals(mean, 0.5, rng, len(short))
-        short = short[delays[short] < DT / 2]
-    return np.minimum(delays / DT + 1.5, LONGEST_DELAY_STEPS)
+    As in NEST, none is below half a step, and `v` first moves a step after it.
+    """
+    normal = NormalDist(mean, mean / 2)
+    shares = np.linspace(normal.cdf(DT / 2), 1, 2 * QUANTILES + 1)[1::2]
+    return np.array([normal.inv_cdf(share) / DT + 1.5 for share in shares.tolist()], np.uint8)
 
 
 def project(
@@ -70,14 +65,16 @@ def project(
     target: sim.Population,
     count: int,
     weight: float,
+    delays: np.ndarray,
 ) -> sim.Projection:
-    """The pool draws its weights and delays, in pieces that fit a core's cache."""
+    """The pool draws its weights and delays, in pieces."""
     weights, steps = np.empty(count, np.float32), np.empty(count, np.uint8)
 
     def draw(start: int, rng: np.random.Generator) -> None:
-        size = min(PIECE, count - start)
-        weights[start:][:size] = normals(weight, 0.1, rng, size)
-        steps[start:][:size] = delay_steps(1.5 if weight > 0 else 0.75, rng, size)
+        own = rng.standard_normal(out=weights[start:][:PIECE], dtype=np.float32)
+        own *= weight / 10
+        own += weight
+        steps[start:][:PIECE] = delays[rng.integers(QUANTILES, size=len(own), dtype=np.uint16)]
 
     starts = range(0, count, PIECE)
     drawing = pool.map(draw, starts, rng.spawn(len(starts)))
@@ -104,8 +101,16 @@ def microcircuit(key: jax.Array, scale: float = 1.0) -> tuple[sim.Network, sim.S
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
     counts = np.round(SYNAPSES * scale**2).astype(int)
+    delays = delay_table(1.5), delay_table(0.75)
     jobs = [
-        (rng.spawn(1)[0], layers[j], layers[i], counts[i, j], gain * float(WEIGHTS[i, j]))
+        (
+            rng.spawn(1)[0],
+            layers[j],
+            layers[i],
+            counts[i, j],
+            gain * float(WEIGHTS[i, j]),
+            delays[j % 2],
+        )
         for i, j in np.argwhere(counts)
     ]
     with ThreadPoolExecutor(os.cpu_count()) as pool, ThreadPoolExecutor(8) as builders:
