@@ -12,7 +12,7 @@ pub type Block<T> = [T; BLOCK];
 /// So that no vector straddles two cache lines.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-pub struct Aligned<T>(pub Block<T>);
+pub struct Aligned<T, const N: usize = BLOCK>(pub [T; N]);
 
 // SAFETY: any bits are valid bytes, and a block is a whole number of cache lines, with no padding.
 unsafe impl Zeroable for Aligned<u8> {}

@@ -59,6 +59,14 @@ pub struct Program {
     pub outputs: Vec<Value>,
 }
 
+/// A Poisson count by itself. Its inputs are rows, and then the words of a stream.
+pub struct Count<P = Program> {
+    pub program: P,
+    pub stream: u32,
+    /// Which row.
+    pub mean: usize,
+}
+
 impl Program {
     pub fn dtype(&self, value: Value) -> DType {
         self.instructions[value].0
@@ -92,6 +100,38 @@ impl Program {
         }
         let &[&Instruction::Read(source)] = &means[..] else { return None };
         (!self.results().any(|value| is_drawn[value])).then_some(source)
+    }
+
+    /// Takes out each Poisson count that follows from one stream, and from the inputs from
+    /// `first_row` on, of which one is its mean. The counts become further inputs.
+    pub fn split_counts(&self, first_row: usize) -> (Self, Vec<Count>) {
+        let (mut rest, mut counts) = (self.clone(), Vec::new());
+        for (value, (dtype, instruction)) in rest.instructions.iter_mut().enumerate() {
+            if let Some(count) = self.count(value, first_row) {
+                *instruction = Instruction::Read(Source::Input(rest.inputs.len()));
+                rest.inputs.push(*dtype);
+                counts.push(count);
+            }
+        }
+        (rest.with_outputs(&self.outputs), counts)
+    }
+
+    fn count(&self, value: Value, first_row: usize) -> Option<Count> {
+        let Instruction::Poisson([mean, ..]) = self.instructions[value].1 else { return None };
+        let Instruction::Read(Source::Input(mean)) = self.instructions[mean].1 else { return None };
+        let (mut inputs, mut stream) = (self.inputs[first_row..].to_vec(), None);
+        let mut program = Self { updates: Vec::new(), ..self.clone() }.with_outputs(&[value]);
+        for (_, instruction) in &mut program.instructions {
+            let Instruction::Read(source) = instruction else { continue };
+            *source = match *source {
+                Source::Scalar(_) => *source,
+                Source::Input(k) => Source::Input(k.checked_sub(first_row)?),
+                Source::Random(k) if stream.replace(k).is_none() => Source::Input(inputs.len()),
+                _ => return None,
+            };
+        }
+        inputs.push(DType::U32);
+        Some(Count { program: Self { inputs, ..program }, stream: stream?, mean: mean - first_row })
     }
 
     /// With other outputs, and only the instructions that are still needed.

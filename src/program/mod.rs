@@ -7,5 +7,5 @@ mod ir;
 mod operations;
 
 pub use block::{Aligned, BLOCK, Block};
-pub use ir::{Program, Source};
+pub use ir::{Count, Program, Source};
 pub use operations::{OPERATIONS, Operation};

@@ -7,15 +7,15 @@ use serde::Deserialize;
 
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::program::Program;
 use crate::program::cpu::{Compiled, Vectors};
+use crate::program::{Count, Program};
 
 #[derive(Deserialize)]
 #[serde(transparent)]
 pub struct Routine {
     program: Program,
     #[serde(skip)]
-    compiled: OnceCell<Compiled>,
+    compiled: OnceCell<(Compiled, Vec<Count<Compiled>>)>,
 }
 
 impl Deref for Routine {
@@ -27,8 +27,16 @@ impl Deref for Routine {
 }
 
 impl Routine {
-    pub fn compiled(&self) -> Result<&Compiled> {
-        self.compiled.get_or_try_init(|| Compiled::new(self, Vectors::widest()))
+    /// As `split_counts` leaves it. Its last so many inputs never change, and are always as many.
+    pub fn compiled(&self, rows: usize) -> Result<&(Compiled, Vec<Count<Compiled>>)> {
+        let compile = |program: &Program| Compiled::new(program, Vectors::widest());
+        self.compiled.get_or_try_init(|| {
+            let (rest, counts) = self.split_counts(self.inputs.len() - rows);
+            let counts = counts.into_iter().map(|Count { program, stream, mean }| {
+                Ok(Count { program: compile(&program)?, stream, mean })
+            });
+            Ok((compile(&rest)?, counts.collect::<Result<_>>()?))
+        })
     }
 
     /// Whether it is valid, and all that it reads and writes has this type.

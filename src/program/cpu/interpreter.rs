@@ -10,7 +10,7 @@ use super::schedule::{Constant, Pass, Place, Schedule, Work};
 use super::x86::Vectors;
 use crate::error::{Result, ensure};
 use crate::program::block::{BLOCK, STRIDE};
-use crate::program::ir::{Program, Source, Value};
+use crate::program::ir::{Program, Value};
 use crate::simd::vectorized_widely;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -28,32 +28,6 @@ pub struct Compiled {
     schedule: Schedule,
     register_bytes: usize,
     loops: Option<Loops>,
-    /// For each pass.
-    counts: Vec<Option<Count>>,
-}
-
-/// A Poisson count that alone takes the random words of a pass, and whose mean is an input.
-#[derive(Clone, Copy)]
-struct Count {
-    mean: Value,
-    /// Its pass, if those from the words to there serve nothing else.
-    pass: Option<usize>,
-}
-
-impl Count {
-    fn of(program: &Program, schedule: &Schedule, first: usize) -> Option<Self> {
-        let Work::Random(stream) = schedule.passes[first].work else { return None };
-        let Source::Input(k) = program.poisson_mean(stream)? else { return None };
-        let (mean, mut last_use) = (schedule.written + k, first);
-        let pass = schedule.passes.iter().enumerate().skip(first).find_map(|(number, pass)| {
-            if let Work::Poisson = pass.work {
-                return Some((last_use <= number && pass.operands[0] == mean).then_some(number));
-            }
-            last_use = last_use.max(schedule.last_uses[pass.result]);
-            None
-        });
-        Some(Self { mean, pass: pass.flatten() })
-    }
 }
 
 impl Compiled {
@@ -66,8 +40,7 @@ impl Compiled {
         let register_bytes = BLOCK * schedule.widest();
         let vectors = vectors.filter(|vectors| vectors.is_available());
         let loops = vectors.and_then(|vectors| Loops::new(&schedule, register_bytes, vectors));
-        let counts = (0..schedule.passes.len()).map(|k| Count::of(program, &schedule, k)).collect();
-        Ok(Self { schedule, register_bytes, loops, counts })
+        Ok(Self { schedule, register_bytes, loops })
     }
 }
 
@@ -103,6 +76,19 @@ impl<'a> Interpreter<'a> {
         counter: Counter,
         wanted: usize,
     ) {
+        self.run_between(written, inputs, counter, wanted, |_| ());
+    }
+
+    /// The same, which calls `before` with the first element of each block.
+    #[inline(always)]
+    pub fn run_between<'b>(
+        &mut self,
+        written: impl Iterator<Item = &'b mut [u8]>,
+        inputs: impl Iterator<Item = &'b [u8]>,
+        counter: Counter,
+        wanted: usize,
+        before: impl Fn(usize),
+    ) {
         let (schedule, padded) = (&self.compiled.schedule, wanted.next_multiple_of(BLOCK));
         self.arrays.clear();
         let mut add = |start: *mut u8, bytes: usize| {
@@ -113,6 +99,7 @@ impl<'a> Interpreter<'a> {
         inputs.for_each(|array| add(array.as_ptr().cast_mut(), array.len()));
         assert_eq!((count, self.arrays.len()), (schedule.written, schedule.arrays));
         for first in (0..wanted).step_by(BLOCK) {
+            before(first);
             if first > 0 {
                 for (Address(block), width) in iter::zip(&mut self.arrays, &schedule.widths) {
                     *block = block.wrapping_add(BLOCK * width);
@@ -128,7 +115,7 @@ impl<'a> Interpreter<'a> {
     /// `arrays` must be the schedule's, with no other use of those that it writes, and `wanted`
     /// at most a block.
     unsafe fn run_passes(&mut self, counter: Counter, wanted: usize) {
-        let Compiled { schedule, register_bytes, loops, counts } = self.compiled;
+        let Compiled { schedule, register_bytes, loops } = self.compiled;
         let (registers, mut next) = (cast_slice_mut::<_, u8>(&mut self.registers).as_mut_ptr(), 0);
         let address = |value: Value| match schedule.places[value] {
             Place::Constant(k) | Place::Register(k) => registers.wrapping_add(k * register_bytes),
@@ -143,18 +130,6 @@ impl<'a> Interpreter<'a> {
                 next = after;
                 continue;
             }
-            // SAFETY: an input is a whole block, and nothing writes it.
-            let means = counts[next].map(|Count { mean, .. }| unsafe {
-                slice::from_raw_parts(address(mean), BLOCK * schedule.widths[mean])
-            });
-            let driven = means.map(|means| {
-                vectorized_widely(
-                    #[inline(always)]
-                    || random::driven(means),
-                )
-            });
-            let skipped = counts[next].and_then(|count| count.pass).filter(|_| driven == Some(0));
-            let result = skipped.map_or(result, |pass| schedule.passes[pass].result);
             let is_whole = matches!(work, Work::Random(_) | Work::Poisson);
             let count = if is_whole { BLOCK } else { wanted.next_multiple_of(STRIDE) };
             let bytes = |value: Value| count * schedule.widths[value];
@@ -171,15 +146,13 @@ impl<'a> Interpreter<'a> {
                 _ => vectorized_widely(
                     #[inline(always)]
                     || match (work, schedule.widths[result]) {
-                        (_, 4) if skipped.is_some() => random::no_events::<f32>(out),
-                        _ if skipped.is_some() => random::no_events::<f64>(out),
-                        (Work::Random(stream), _) => random::words(counter, stream, driven, out),
+                        (Work::Random(stream), _) => random::draw_words(counter, stream, out),
                         (_, 4) => random::poisson::<f32>(operands, out),
                         _ => random::poisson::<f64>(operands, out),
                     },
                 ),
             }
-            next = skipped.unwrap_or(next) + 1;
+            next += 1;
         }
     }
 }

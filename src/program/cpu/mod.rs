@@ -7,5 +7,5 @@ mod schedule;
 mod x86;
 
 pub use interpreter::{Compiled, Interpreter};
-pub use random::Counter;
+pub use random::{Counter, draw_words, draw_words_of};
 pub use x86::Vectors;

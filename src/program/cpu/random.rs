@@ -3,16 +3,14 @@
 use std::hint::black_box;
 use std::iter;
 
-use bytemuck::{cast_slice, from_bytes, from_bytes_mut};
+use bytemuck::{from_bytes, from_bytes_mut};
 
 use crate::program::block::{BLOCK, Block};
 use crate::real::Real;
-use crate::simd::for_each_bit;
 use crate::threefry::threefry;
 
 /// Elements that draw together, until the last of them has its count.
 const LANES: usize = 32;
-const PARTS: usize = 4;
 
 /// What a block's random numbers depend on.
 #[derive(Clone, Copy)]
@@ -23,57 +21,38 @@ pub struct Counter {
     pub first: usize,
 }
 
-/// A bit for each of the `PARTS` of a block of Poisson means that is not all zeros.
-#[inline(always)]
-pub fn driven(means: &[u8]) -> u8 {
-    let (pieces, mut parts) = (cast_slice::<_, u32>(means).as_chunks::<{ BLOCK / PARTS }>().0, 0);
-    // An f64 has two words.
-    let shift = usize::from(pieces.len() > PARTS);
-    for (k, piece) in pieces.iter().enumerate() {
-        parts |= u8::from(piece.iter().fold(false, |any, &word| any | (word != 0))) << (k >> shift);
+impl Counter {
+    #[inline(always)]
+    fn pair(self, stream: u32, pair: u32) -> [u32; 2] {
+        let Self { key, step, .. } = self;
+        let key = [key[0].wrapping_add((step >> 32) as u32), key[1].wrapping_add(stream)];
+        threefry(key, [pair, step as u32])
     }
-    parts
 }
 
-/// Outside any `driven` parts, the words may be any.
+/// For a block.
 #[inline(always)]
-pub fn words(
-    Counter { key, step, first }: Counter,
-    stream: u32,
-    driven: Option<u8>,
-    out: &mut [u8],
-) {
+pub fn draw_words(counter: Counter, stream: u32, out: &mut [u8]) {
     const PAIRS: usize = BLOCK / 2;
-    let key = [key[0].wrapping_add((step >> 32) as u32), key[1].wrapping_add(stream)];
-    let pairs = from_bytes_mut::<[[u32; 2]; PAIRS]>(out);
-    let Some(driven) = driven.filter(|driven| driven.count_ones() < PARTS as u32) else {
-        return draw(key, [(first / 2) as u32, step as u32], pairs);
-    };
-    let parts = pairs.as_chunks_mut::<{ PAIRS / PARTS }>().0;
-    for_each_bit(
-        driven.into(),
-        #[inline(always)]
-        |k| draw(key, [(first / 2 + k * PAIRS / PARTS) as u32, step as u32], &mut parts[k]),
-    );
-}
-
-/// The words stay apart until the end, or their vectors would be half as wide.
-#[inline(always)]
-fn draw<const N: usize>(key: [u32; 2], [first, step]: [u32; 2], pairs: &mut [[u32; 2]; N]) {
-    let [mut even, mut odd] = [[0; N]; 2];
-    for i in 0..N {
-        [even[i], odd[i]] = threefry(key, [first.wrapping_add(i as u32), step]);
+    // The words stay apart until the end, or their vectors would be half as wide.
+    let [mut even, mut odd] = [[0; PAIRS]; 2];
+    for i in 0..PAIRS {
+        [even[i], odd[i]] = counter.pair(stream, (counter.first / 2 + i) as u32);
     }
     let (even, odd) = black_box((&even, &odd));
-    for i in 0..N {
-        pairs[i] = [even[i], odd[i]];
+    for (i, pair) in from_bytes_mut::<[[u32; 2]; PAIRS]>(out).iter_mut().enumerate() {
+        *pair = [even[i], odd[i]];
     }
 }
 
-/// What `poisson` gives for means of zero.
+/// For the elements at these places after the counter's first.
 #[inline(always)]
-pub fn no_events<T: Real>(out: &mut [u8]) {
-    from_bytes_mut::<Block<T>>(out).fill(-T::zero());
+pub fn draw_words_of(counter: Counter, stream: u32, places: &[u32], out: &mut [u32]) {
+    for (word, &place) in iter::zip(out, places) {
+        let [even, odd] =
+            counter.pair(stream, ((counter.first / 2) as u32).wrapping_add(place / 2));
+        *word = if place % 2 == 0 { even } else { odd };
+    }
 }
 
 #[inline(always)]

@@ -82,7 +82,7 @@ impl<'a, T: Real> Batch<'a, T> {
             hook,
             arrays,
             view,
-            interpreter: Interpreter::new(program.compiled()?, scalar),
+            interpreter: Interpreter::new(&program.compiled(0)?.0, scalar),
             count: 0,
             edges: Box::new(Edges { places: none, sources: none, targets: none, delays: none }),
             pieces: Vec::new(),

@@ -3,6 +3,7 @@
 mod activity;
 mod batch;
 mod entries;
+mod events;
 mod flight;
 mod links;
 mod neurons;

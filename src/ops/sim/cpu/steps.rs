@@ -10,8 +10,9 @@ use bytemuck::bytes_of;
 
 use super::activity::Activity;
 use super::batch::Moment;
+use super::events::Events;
 use super::links::{Delivery, Fired, Link};
-use super::neurons::Neurons;
+use super::neurons::{Neurons, TILE};
 use super::records::{self, Record, Sample, among};
 use super::rules::{Rule, Visitor};
 use super::timed::{Recording, Schedule};
@@ -32,8 +33,6 @@ use crate::xla::{Host, Pool, Relaxed};
 /// With fewer, the barrier costs a thread more than it saves.
 const LEAST_BLOCKS_FOR_A_THREAD: usize = 10;
 const MOST_WINDOW: usize = 32;
-/// The neurons that go through a window together, so that they stay in the first cache.
-const TILE: usize = 4 * BLOCK;
 /// That a rule visits in the time of a block of neurons.
 const EDGES_FOR_A_BLOCK: usize = 64;
 
@@ -177,6 +176,7 @@ fn simulate<T: Real>(
                             visitor.on_spikes(last, neurons);
                         }
                     }
+                    neurons.start_window(at(done), later - done);
                 },
             );
             if earlier < done && !visitors.is_empty() {
@@ -269,19 +269,21 @@ fn cut<'a, T: Real>(
             let fronts =
                 |arrays: &mut Vec<_>| arrays.iter_mut().map(|x| front(x, range.len())).collect();
             let row = |k: usize| &rows[start.rows + k * padded..][range.clone()];
-            let (zeros, mut recordings) = (Aligned([T::zero(); BLOCK]), &recordings[start.timed..]);
+            let (zeros, mut recordings) = (Aligned([T::zero(); TILE]), &recordings[start.timed..]);
             let mut next = |count| recordings.split_off(..count).expect("each has a recording");
+            let rows: Vec<_> = (0..population.rows()).map(row).collect();
+            let (scalars, (program, counts)) =
+                (&scalars[start.scalars..], population.program.compiled(rows.len())?);
             let neurons = Neurons {
                 variables: fronts(&mut own_variables),
                 rings: rings.iter_mut().map(fronts).collect(),
-                rows: (0..population.rows()).map(row).collect(),
+                events: counts.iter().map(|count| Events::new(count, scalars, &rows)).collect(),
+                rows,
                 layers: population.layers.iter().map(|layer| (next(layer.len()), zeros)).collect(),
                 outputs: vec![zeros; population.program.outputs.len()],
                 key: [seed[0], seed[1].wrapping_add(population.stream)],
                 before: place as usize * population.size,
-                interpreter: Interpreter::new(population.program.compiled()?, |k| {
-                    bytes_of(&scalars[start.scalars + k])
-                }),
+                interpreter: Interpreter::new(program, |k| bytes_of(&scalars[k])),
                 range,
             };
             part.push(Piece {
@@ -307,9 +309,10 @@ fn advance<T: Real>(
     activity: &Activity<T>,
     step: u64,
 ) {
-    for first in some.step_by(BLOCK) {
-        neurons.advance(step, first - neurons.range.start);
-        let spikes = neurons.outputs[0].0.as_chunks::<64>().0;
+    for first in some.clone().step_by(TILE) {
+        let count = TILE.min(some.end - first);
+        neurons.advance(step, first..first + count);
+        let spikes = neurons.outputs[0].0[..count].as_chunks::<64>().0;
         let mut is_silent = true;
         for (word, spikes) in iter::zip(&activity.spikes(step)[first / 64..], spikes) {
             let has_any = spikes.iter().fold(false, |any, &spike| any | (spike != T::zero()));
@@ -326,7 +329,7 @@ fn advance<T: Real>(
             }
             // SAFETY: the neurons are this thread's. Until the round's barrier, all threads read only
             // earlier steps, and the plan has been checked to have a slot more than they go back.
-            unsafe { channel.write(step, first, values) };
+            unsafe { channel.write(step, first, &values[..count]) };
         }
     }
 }

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use crate::ops::sim::population::Timed;
-use crate::program::{BLOCK, Block};
 use crate::real::Real;
 
 pub struct Recording<'a, T> {
@@ -16,15 +15,16 @@ pub struct Recording<'a, T> {
 
 /// The recordings' neurons must be apart and in order.
 #[inline(always)]
-pub fn sample<T: Real>(recordings: &[Recording<T>], step: u64, first: usize, out: &mut Block<T>) {
+pub fn sample<T: Real>(recordings: &[Recording<T>], step: u64, first: usize, out: &mut [T]) {
     out.fill(T::zero());
+    let end = first + out.len();
     let range = |each: &Recording<T>| each.layout.targets.group.neurons();
     let passed = recordings.partition_point(|each| range(each).end <= first);
-    for each in recordings[passed..].iter().take_while(|each| range(each).start < first + BLOCK) {
+    for each in recordings[passed..].iter().take_while(|each| range(each).start < end) {
         let Timed { targets, is_shared, hold } = each.layout;
         let since = usize::try_from(step.wrapping_sub(each.start) as i64).ok();
         let mut rows = each.values.chunks_exact(each.layout.width());
-        let own = targets.group.within(&(first..first + BLOCK));
+        let own = targets.group.within(&(first..end));
         if let Some(row) = since.and_then(|since| rows.nth(since / hold as usize))
             && !own.is_empty()
         {
