@@ -8,7 +8,7 @@ from jax import lax
 
 from jax_ops import sim
 from jax_ops._program.adjoint import adjoint
-from tests.program.back_ends import on_each_back_end
+from tests.program.back_ends import mapped, on_each_back_end
 from tests.sim.networks import assert_identical
 from tests.support import assert_close
 
@@ -69,6 +69,31 @@ def test_a_random_program_gives_what_jax_gives(seed):
     after, (ys, terms) = lax.scan(advance, state, xs)
     for got in on_each_back_end(step, parameters, state, xs).values():
         assert_identical(got, (after, ys, np.sum(np.asarray(terms), 0)))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_more_conditions_and_constants_than_registers(seed):
+    rng, dtype = np.random.default_rng(seed), TYPES[seed % 2]
+    choices = rng.integers(2**31, size=(8 + 8 * seed, 4))
+    logic = jnp.logical_and, jnp.logical_or, jnp.logical_xor
+
+    def function(*numbers):
+        numbers, conditions = list(numbers), [numbers[0] < numbers[1]]
+        for kind, *places in choices.tolist():
+            a, b, _ = (numbers[-1 - k % len(numbers)] for k in places)
+            _, p, q = (conditions[-1 - k % min(len(conditions), 2 + seed)] for k in places)
+            if kind % 3 == 0:
+                conditions.append(a <= b + kind // 3 % 31 - 15)
+            elif kind % 3 == 1:
+                conditions.append(logic[kind // 3 % 3](p, q))
+            else:
+                numbers.append(jnp.where(p, jnp.maximum(a, kind // 3 % 9 - 8.0), -1 * b))
+        return sum(numbers), sum(jnp.where(x, 1, dtype(k)) for k, x in enumerate(conditions[-3:]))
+
+    arrays = rng.integers(-20, 20, (3, 700)).astype(dtype)
+    results, expected = mapped(function, *arrays)
+    for got in results.values():
+        assert_identical(got, expected)
 
 
 def test_states_can_change_places():

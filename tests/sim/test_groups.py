@@ -79,6 +79,22 @@ def test_random_and_shared_inputs_reach_only_the_chosen():
     assert np.all(abs(v[[0, 1, 3, 6]] - expected) < 4 * abs(expected) ** 0.5) and v[8] % 1
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("delay_steps", [1, 7])
+def test_sparse_and_dense_drive_draw_what_step_draws(rng, x64, dtype, delay_steps):
+    cells = sim.Population("cells", 6000, Summer(threshold=np.inf))
+    shares = np.resize(np.repeat([0, 0.01, 1, 0.2, 0.3, 0, 0.1], 256), cells.size)
+    rates = [rng.uniform(0, 3e4, cells.size) * (rng.random(cells.size) < shares) for _ in range(2)]
+    inputs = [sim.Poisson(cells, rates[0]), sim.Poisson(cells, rates[1][::-1], weight=1000)]
+    W = jo.connect.fixed_outdegree(jax.random.key(0), (cells.size,) * 2, 1)
+    projection = sim.Projection(cells, cells, W, delay_steps=delay_steps)
+    network = sim.Network([cells], [projection], inputs, dtype=dtype)
+    state = network.init(jax.random.key(0))
+    v = network.run(state, 17)[0].variables["cells"]["v"]
+    assert_equal(v, scanned(network, state, 17)[0].variables["cells"]["v"])
+    assert (v[rates[0] > 1e4] % 1000).all() and not v[rates[0] + rates[1][::-1] == 0].any()
+
+
 def test_silenced_neurons_send_nothing():
     cells, sums = (
         sim.Population("cells", 4, Summer(threshold=0)),

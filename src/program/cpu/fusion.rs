@@ -32,10 +32,15 @@ impl Loops {
             if let Some(width) = width(&run[0]) {
                 starts[first] = Some((assembler.bytes.len(), passes.end));
                 assembler.is_double = width == 8;
-                assembler.function(|assembler| {
-                    let (held, masks) = Default::default();
-                    Body { schedule, assembler, register_bytes, held, masks }.emit(passes);
-                });
+                // A rehearsal shows which vectors are left over for constants.
+                let mut scratch = Assembler { bytes: vec![], ..assembler };
+                let claimed =
+                    Body::new(schedule, &mut scratch, register_bytes).emit(passes.clone());
+                let mut body = Body::new(schedule, &mut assembler, register_bytes);
+                body.hold_constants(run, claimed);
+                let start = body.assembler.start_loop();
+                body.emit(passes);
+                assembler.end_loop(start);
             }
             first += run.len();
         }
@@ -115,12 +120,47 @@ struct Body<'a> {
     register_bytes: usize,
     /// What each vector holds. Other values are in their places.
     held: [Option<Value>; SPARE[0] as usize],
-    /// And what each mask register holds, with AVX-512.
+    /// The places that a vector stands for throughout.
+    constants: Vec<(Operand, u8)>,
+    /// What each mask register holds, with AVX-512.
     masks: [Option<Value>; MASKS],
+    /// Whether that is not yet in its vector, which few comparisons ever need.
+    is_unkept: [bool; MASKS],
+    /// The first vector that has never been claimed.
+    unclaimed: usize,
 }
 
-impl Body<'_> {
-    fn emit(mut self, passes: Range<usize>) {
+impl<'a> Body<'a> {
+    fn new(schedule: &'a Schedule, assembler: &'a mut Assembler, register_bytes: usize) -> Self {
+        let (held, constants, masks, is_unkept) = Default::default();
+        Self {
+            schedule,
+            assembler,
+            register_bytes,
+            held,
+            constants,
+            masks,
+            is_unkept,
+            unclaimed: 0,
+        }
+    }
+
+    /// Loads some into the vectors from this one on, which `emit` must not claim.
+    fn hold_constants(&mut self, passes: &[Pass], first: usize) {
+        let vectors = self.assembler.vectors;
+        let mut free = (first as u8..SPARE[0]).flat_map(|vector| vectors.halves(vector));
+        for &value in passes.iter().flat_map(|pass| &pass.operands) {
+            if let place @ Operand::Fixed(_) = self.operand(value)
+                && let Some(vector) = free.next()
+            {
+                self.assembler.load(vector, place);
+                self.constants.push((place, vector));
+            }
+        }
+    }
+
+    /// Returns the first vector that it has not claimed.
+    fn emit(mut self, passes: Range<usize>) -> usize {
         let Schedule { places, last_uses, .. } = self.schedule;
         for (number, pass) in iter::zip(passes.clone(), &self.schedule.passes[passes.clone()]) {
             for &value in &pass.operands {
@@ -132,12 +172,14 @@ impl Body<'_> {
             }
             let place = self.at(places[pass.result]);
             if let Place::Array(_) = places[pass.result] {
+                self.keep(pass.operands[0]);
                 let vector = self.in_vector(pass.operands[0]);
                 self.assembler.store(place, vector);
             } else {
                 let own = self.claim(pass.result);
                 self.compute(pass, own.unwrap_or(SPARE[1]));
                 if own.is_none() || last_uses[pass.result] >= passes.end {
+                    self.keep(pass.result);
                     self.assembler.store(place, own.unwrap_or(SPARE[1]));
                 }
             }
@@ -145,11 +187,20 @@ impl Body<'_> {
                 slot.take_if(|value| last_uses[*value] <= number);
             }
         }
+        self.unclaimed
     }
 
     /// `to` holds none of the operands.
     fn compute(&mut self, pass: &Pass, to: u8) {
         let (plain, operands) = (plain(pass).expect("only plain passes are fused"), &pass.operands);
+        if let Plain::Arithmetic(op @ (Arithmetic::And | Arithmetic::Or | Arithmetic::Xor)) = plain
+            && let (Some(a), Some(b)) = (self.mask_of(operands[0]), self.mask_of(operands[1]))
+        {
+            self.claim_mask(Some(pass.result), true);
+            return self.assembler.combine_masks(op, a, b);
+        }
+        let condition = matches!(plain, Plain::Select) && self.mask_of(operands[0]).is_some();
+        operands[condition.into()..].iter().for_each(|&value| self.keep(value));
         if let Plain::Copy = plain {
             return self.assembler.load(to, self.operand(operands[0]));
         }
@@ -158,7 +209,7 @@ impl Body<'_> {
             Plain::Arithmetic(op) => {
                 self.assembler.arithmetic(op, to, a, b);
                 if let Arithmetic::Min | Arithmetic::Max = op {
-                    self.claim_mask(None);
+                    self.claim_mask(None, false);
                     self.assembler.compare(
                         Comparison::Unordered,
                         MASK_VECTOR,
@@ -169,18 +220,16 @@ impl Body<'_> {
                 }
             }
             Plain::Comparison(comparison) => {
-                self.claim_mask(Some(pass.result));
+                self.claim_mask(Some(pass.result), true);
                 self.assembler.compare(comparison, to, a, b);
-                self.assembler.keep_comparison(to, self.at(ALL_SET));
             }
             _ => {
                 let is_usable = self.assembler.vectors == Vectors::Avx && a != SPARE[0];
                 let mask = if is_usable { a } else { MASK_VECTOR };
-                let known = self.masks.iter().position(|&held| held == Some(operands[0]));
-                if let Some(known) = known {
+                if let Some(known) = self.mask_of(operands[0]) {
                     self.assembler.mask = known;
                 } else if !is_usable {
-                    self.claim_mask(Some(operands[0]));
+                    self.claim_mask(Some(operands[0]), false);
                     // As a float, a mask is zero or NaN.
                     self.assembler.compare(Comparison::Unequal, mask, a, self.at(ZERO));
                 }
@@ -193,20 +242,41 @@ impl Body<'_> {
     fn claim(&mut self, value: Value) -> Option<u8> {
         let vector = self.held.iter().position(Option::is_none)?;
         self.held[vector] = Some(value);
+        self.unclaimed = self.unclaimed.max(vector + 1);
         Some(vector as u8)
     }
 
-    fn claim_mask(&mut self, value: Option<Value>) {
+    fn claim_mask(&mut self, value: Option<Value>, is_unkept: bool) {
         if self.assembler.vectors == Vectors::Avx512 {
             let free = self.masks.iter().position(Option::is_none);
-            self.assembler.mask = free.unwrap_or((self.assembler.mask + 1) % MASKS);
-            self.masks[self.assembler.mask] = value;
+            let mask = free.unwrap_or((self.assembler.mask + 1) % MASKS);
+            self.masks[mask].into_iter().for_each(|evicted| self.keep(evicted));
+            (self.assembler.mask, self.masks[mask], self.is_unkept[mask]) =
+                (mask, value, is_unkept);
+        }
+    }
+
+    fn mask_of(&self, value: Value) -> Option<usize> {
+        self.masks.iter().position(|&held| held == Some(value))
+    }
+
+    /// Puts a value in its vector, if only a mask register has it. A result may have the spare one.
+    fn keep(&mut self, value: Value) {
+        if let Some(mask) = self.mask_of(value)
+            && mem::take(&mut self.is_unkept[mask])
+        {
+            let to = if let Operand::Vector(own) = self.operand(value) { own } else { SPARE[1] };
+            self.assembler.keep_mask(mask, to, self.at(ALL_SET));
         }
     }
 
     fn at(&self, place: Place) -> Operand {
         match place {
-            Place::Constant(k) => Operand::Fixed(k * self.register_bytes),
+            Place::Constant(k) => {
+                let place = Operand::Fixed(k * self.register_bytes);
+                let held = self.constants.iter().find(|&&(own, _)| own == place);
+                held.map_or(place, |&(_, vector)| Operand::Vector(vector))
+            }
             Place::Register(k) => Operand::Moving(k * self.register_bytes),
             Place::Array(k) => Operand::Array(k),
         }

@@ -21,6 +21,12 @@ impl Vectors {
         false
     }
 
+    /// The registers of a vector, each as a vector that is the same in both issues.
+    pub fn halves(self, vector: u8) -> impl Iterator<Item = u8> {
+        let count = if self == Self::Avx { 1 } else { 2 };
+        (0..count).map(move |half| (vector + 16 * half) | if count > 1 { ONE_REGISTER } else { 0 })
+    }
+
     pub fn widest() -> Option<Self> {
         [Self::Avx512, Self::Avx].into_iter().find(|vectors| vectors.is_available())
     }
@@ -28,7 +34,7 @@ impl Vectors {
 
 /// A loop is called with the addresses of its arrays in `rdi`, and its registers in `rsi`. `rcx`
 /// counts bytes, up to `rdx`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Operand {
     Vector(u8),
     /// So many bytes from `rsi`, in every iteration.
@@ -67,6 +73,7 @@ pub const MASK_VECTOR: u8 = 15;
 /// The comparisons that AVX-512 can hold, each in two mask registers.
 pub const MASKS: usize = 3;
 const ZEROING: u8 = 0x80;
+const ONE_REGISTER: u8 = 32;
 
 /// An instruction, less its operands.
 #[derive(Clone, Copy)]
@@ -82,6 +89,11 @@ struct Form {
 
 const COMPARE: u8 = 0xc2;
 
+/// The first of its two.
+fn mask_register(mask: usize) -> u8 {
+    1 + 2 * mask as u8
+}
+
 pub struct Assembler {
     pub bytes: Vec<u8>,
     pub vectors: Vectors,
@@ -91,11 +103,14 @@ pub struct Assembler {
 }
 
 impl Assembler {
-    /// A whole function, which repeats `body` for each vector, and at least once.
-    pub fn function(&mut self, body: impl FnOnce(&mut Self)) {
+    /// What follows is repeated for each vector, and at least once. Returns where it starts.
+    pub fn start_loop(&mut self) -> usize {
         self.bytes.extend([0x31, 0xc9]); // xor ecx, ecx
-        let start = self.bytes.len();
-        body(self);
+        self.bytes.len()
+    }
+
+    /// The function ends with it.
+    pub fn end_loop(&mut self, start: usize) {
         let stride = if self.vectors == Vectors::Avx { 32 } else { 128 };
         self.with_number(&[0x81, 0xc1], stride); // add ecx, stride
         self.bytes.extend([0x39, 0xd1]); // cmp ecx, edx
@@ -126,15 +141,22 @@ impl Assembler {
         );
     }
 
-    /// Makes sure that the vector of the last `compare` holds it.
-    pub fn keep_comparison(&mut self, to: u8, all_set: Operand) {
-        if self.vectors == Vectors::Avx512 {
-            self.encode(
-                Form { masking: ZEROING | self.mask_register(), ..self.packed(0x10) },
-                to,
-                None,
-                all_set,
-            );
+    /// With AVX-512, makes a vector of a mask.
+    pub fn keep_mask(&mut self, mask: usize, to: u8, all_set: Operand) {
+        let masking = ZEROING | mask_register(mask);
+        self.encode(Form { masking, ..self.packed(0x10) }, to, None, all_set);
+    }
+
+    /// With AVX-512, the logic of two masks, into the mask register.
+    pub fn combine_masks(&mut self, op: Arithmetic, a: usize, b: usize) {
+        let opcode = match op {
+            Arithmetic::And => 0x41,
+            Arithmetic::Or => 0x45,
+            _ => 0x47,
+        };
+        for half in 0..2 {
+            let [to, a, b] = [self.mask, a, b].map(|mask| mask_register(mask) + half);
+            self.bytes.extend([0xc5, 0x84 | (!a & 15) << 3, opcode, 0xc0 | to << 3 | b]);
         }
     }
 
@@ -142,13 +164,9 @@ impl Assembler {
     pub fn blend(&mut self, to: u8, mask: u8, otherwise: u8, value: Operand) {
         let (map, opcode, masking, suffix) = match self.vectors {
             Vectors::Avx => (3, 0x4a + u8::from(self.is_double), 0, Some(mask << 4)),
-            Vectors::Avx512 => (2, 0x65, self.mask_register(), None),
+            Vectors::Avx512 => (2, 0x65, mask_register(self.mask), None),
         };
         self.encode(Form { map, prefix: 1, opcode, masking, suffix }, to, Some(otherwise), value);
-    }
-
-    fn mask_register(&self) -> u8 {
-        1 + 2 * self.mask as u8
     }
 
     fn packed(&self, opcode: u8) -> Form {
@@ -164,9 +182,12 @@ impl Assembler {
             self.with_number(&[0x48, 0x8b, 0x87], 8 * k); // mov rax, [rdi + 8 k]
         }
         for half in 0..=u8::from(is_wide) {
-            let own = |vector: u8| vector + 16 * half;
-            let first =
-                if is_wide && opcode == COMPARE { self.mask_register() + half } else { own(first) };
+            let own = |vector: u8| vector.checked_sub(ONE_REGISTER).unwrap_or(vector + 16 * half);
+            let first = if is_wide && opcode == COMPARE {
+                mask_register(self.mask) + half
+            } else {
+                own(first)
+            };
             let second = second.map_or(0, own);
             let last = if let Operand::Vector(vector) = third { own(vector) } else { 0 };
             let high = (!first & 8) << 4 | (!last & 24) << 2 | map;

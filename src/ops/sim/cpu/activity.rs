@@ -1,9 +1,11 @@
 //! What a population shows the others.
 
+use std::iter;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
 use crate::ops::sim::population::Population;
+use crate::program::BLOCK;
 use crate::real::Real;
 use crate::simd::for_each_bit;
 use crate::xla::Relaxed;
@@ -74,17 +76,23 @@ impl<'a, T: Real> Activity<'a, T> {
 
     #[inline(always)]
     pub fn for_each_spike(&self, step: u64, neurons: Range<usize>, mut visit: impl FnMut(usize)) {
-        let words = &self.spikes(step)[..neurons.end.div_ceil(64)];
-        for (word, bits) in words.iter().enumerate().skip(neurons.start / 64) {
-            for_each_bit(
-                u64::load(bits),
-                #[inline(always)]
-                |bit| {
-                    if neurons.contains(&(word * 64 + bit)) {
-                        visit(word * 64 + bit);
-                    }
-                },
-            );
+        const AT_ONCE: usize = BLOCK / 64;
+        let blocks = &self.spikes(step).as_chunks::<AT_ONCE>().0[..neurons.end.div_ceil(BLOCK)];
+        for (block, words) in blocks.iter().enumerate().skip(neurons.start / BLOCK) {
+            if words.iter().fold(0, |any, word| any | u64::load(word)) == 0 {
+                continue;
+            }
+            for (first, bits) in iter::zip((block * BLOCK..).step_by(64), words) {
+                for_each_bit(
+                    u64::load(bits),
+                    #[inline(always)]
+                    |bit| {
+                        if neurons.contains(&(first + bit)) {
+                            visit(first + bit);
+                        }
+                    },
+                );
+            }
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::iter;
 use std::ops::Range;
 
-use bytemuck::bytes_of;
+use bytemuck::{bytes_of, cast_slice};
 
 use super::activity::Activity;
 use super::batch::Moment;
@@ -27,7 +27,7 @@ use crate::ops::sim::rule::ON_STEP;
 use crate::program::cpu::Interpreter;
 use crate::program::{Aligned, BLOCK};
 use crate::real::Real;
-use crate::simd::{mask_where, vectorized_widely};
+use crate::simd::{mask_where, prefetch, vectorized_widely};
 use crate::xla::{Host, Pool, Relaxed};
 
 /// With fewer, the barrier costs a thread more than it saves.
@@ -311,16 +311,21 @@ fn advance<T: Real>(
 ) {
     for first in some.clone().step_by(TILE) {
         let count = TILE.min(some.end - first);
+        activity.spikes(step)[first / 64..][..count / 64].iter().step_by(4).for_each(prefetch);
         neurons.advance(step, first..first + count);
-        let spikes = neurons.outputs[0].0[..count].as_chunks::<64>().0;
+        let words = activity.spikes(step)[first / 64..].as_chunks::<{ BLOCK / 64 }>().0;
         let mut is_silent = true;
-        for (word, spikes) in iter::zip(&activity.spikes(step)[first / 64..], spikes) {
-            let has_any = spikes.iter().fold(false, |any, &spike| any | (spike != T::zero()));
-            let bits = if has_any { mask_where(spikes, |spike| spike != T::zero()) } else { 0 };
+        for (words, spikes) in
+            iter::zip(words, neurons.outputs[0].0[..count].as_chunks::<BLOCK>().0)
+        {
+            let has_any = cast_slice::<T, u32>(spikes).iter().fold(0, |any, bits| any | bits) != 0;
             is_silent &= !has_any;
-            // Most words stay zero, and other cores can then keep their copies.
-            if bits != u64::load(word) {
-                Relaxed::store(bits, word);
+            for (word, spikes) in iter::zip(words, spikes.as_chunks::<64>().0) {
+                let bits = if has_any { mask_where(spikes, |spike| spike != T::zero()) } else { 0 };
+                // Most words stay zero, and other cores can then keep their copies.
+                if bits != u64::load(word) {
+                    Relaxed::store(bits, word);
+                }
             }
         }
         for (channel, Aligned(values)) in iter::zip(&activity.channels, &neurons.outputs[1..]) {
