@@ -10,7 +10,8 @@ import jax_ops as jo
 from jax_ops import _nvrtc
 from jax_ops._bridge import call, call_by_name
 from jax_ops._sparse.dispatch import NEVER
-from tests.support import RUN_TIME_ERROR, assert_equal, needs_gpu
+from tests.cases import LINEAR_CASES, SPARSE_CASES, for_cases
+from tests.support import RUN_TIME_ERROR, assert_close, assert_equal, needs_gpu
 
 
 def fault(size, index=0):
@@ -32,6 +33,25 @@ def test_a_cuda_error_raises(python):
     assert (result.returncode, result.stdout) == (1, "ok\n")
     assert "could not launch fault<f32>: CUDA_ERROR_INVALID_VALUE" in result.stderr
     assert "python -m jax_ops" in result.stderr
+
+
+@needs_gpu
+@for_cases(SPARSE_CASES + LINEAR_CASES)
+def test_xla_s_next_kernel_finds_the_whole_result(rng, x64, case):
+    """This reader has loads ahead of its wait. Outside a graph, it starts as soon as we let it."""
+    arguments, others = jax.device_put((case.draw(rng), list(rng.normal(size=(24, 28)))))
+
+    def reader(result, others):
+        mean = jax.tree.leaves(result)[0].ravel()[:28].astype(np.float64).mean()
+        return 1 / (1 + abs(sum(others) - mean))
+
+    both = jax.jit(lambda arguments, others: reader(case.op(*arguments), others))
+    both = both.lower(arguments, others).compile({"xla_gpu_enable_command_buffer": ""})
+    # The second time, nothing is left to load, and all launches queue up behind the product.
+    both(jax.device_put(case.draw(rng)), others)
+    square = jax.numpy.ones((4096, 4096), np.float32)
+    _, got = square @ square, both(arguments, others)
+    assert_close(got, reader(case.dense(*arguments), others), 1e-4)
 
 
 GOOD = {

@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(Fragments > 2 ? 256 : 512) ampere_stream(const
   const u32 lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   const u32 output = tile.output + lane / 4, row = tile.row + lane / 4;
   using Bytes = Quarter<Span>;
-  wait_for_counts();
+  wait_for_counts(p);
 
   f32 totals[kHalves][Fragments][4] = {};
 #pragma unroll 1

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads, 1) ampere_tiles(const Linear<f32> p)
   const Corner tile(p, blockIdx.x);
   const u32 warp = threadIdx.x / kWarp, own_output = warp % 4 * 32, own_row = warp / 4 * 64;
   const u32 output = tile.output + own_output + threadIdx.x % kWarp / 4, stages = start_of_tiles();
-  wait_for_counts();
+  wait_for_counts(p);
 
   // Bit 0 is for the current block, and the flags are those of the next section.
   u32 high_blocks = blocks_with_high_bytes(p.read_flags(tile.row, kSide, 0));

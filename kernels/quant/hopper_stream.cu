@@ -19,7 +19,7 @@ __device__ inline void fetch(const Hopper& maps, Ring ring) {
     start_last_copy(slot.address() + 2 * kCountBytes, maps.values, output, block * kBlock,
                     slot.filled());
     if (++block < ahead) continue;
-    if (block == ahead) wait_for_counts();
+    if (block == ahead) wait_for_counts(maps.linear);
     for (; counted < block; ++counted, behind.advance()) {
       start_copy(behind.address(), maps.low, 0, counted * kBlock, behind.filled());
       start_copy(behind.address() + kCountBytes, maps.high, 0, counted * kBlock, behind.filled());
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(4 * kWarpGroup + kWarp, 1)
   }
   finish_copies();
   __syncwarp();
-  wait_for_counts();
+  wait_for_counts(p);
   f32 totals[kRows / 8][4] = {};
   multiply<Span>(p, warp / 4, scales + threadIdx.x % kWarp / 4 * p.groups, has_outputs, ring,
                  totals);

@@ -121,7 +121,7 @@ __global__ void __launch_bounds__((kGroups + 1) * kWarpGroup, 1)
   const Linear<f32>& p = maps.linear;
   Ring ring(kSlots, kSlotBytes);
   ring.set_up(4 * kGroups);
-  wait_for_counts();
+  wait_for_counts(p);
   const u32 warp = warp_index();
   if (warp >= 4 * kGroups) {
     give_up_registers<32>();

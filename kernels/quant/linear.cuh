@@ -37,6 +37,7 @@ struct Linear {
   u32 limit;  // on the size of a count
   u32 team;   // of threads that measure a row
   Format format;
+  bool may_redo;  // whether `redo_large_rows` follows
 
   __device__ Real threshold(u32 row) const {
     return read_written_if(thresholds && row < rows, thresholds + row, Real(1));
@@ -61,9 +62,9 @@ struct Linear {
 };
 
 // Until then a kernel may read weights, which were whole before `split` began.
-__device__ inline void wait_for_counts() {
+__device__ inline void wait_for_counts(const Linear<f32>& p) {
   wait_for_earlier_kernel();
-  let_next_kernel_start();
+  if (p.may_redo) let_next_kernel_start();
 }
 
 // One bit for each block of the section.

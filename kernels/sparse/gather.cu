@@ -137,7 +137,7 @@ struct Columns {
 
 template <class Weight, class Spike, class Sum, bool IsExact, bool HasShortColumns>
 __global__ void __launch_bounds__(kThreads, 2) gather(const Gather<Weight> p) {
-  const Chained chained;
+  const Chained chained(p.to.is_followed);
   const Soundness<Sum> soundness{p.csr, static_cast<Sum*>(p.to.sums), p.to.count};
   if (!p.to.gate.template is_open<Sum>(p.filter.spikes)) return;
   wait_for_earlier_kernel();

@@ -132,7 +132,7 @@ __device__ Share<Sum> sum_bits(const GatherBatch<Weight>& p, Task task, u32 pane
 
 template <class Weight, class Sum, bool HasBits, bool IsExact>
 __global__ void __launch_bounds__(kThreads, 1) gather_batch(const GatherBatch<Weight> p) {
-  const Chained chained;
+  const Chained chained(p.to.is_followed);
   const Soundness<Sum> soundness{p.tasks.csr, static_cast<Sum*>(p.to.sums), p.to.count};
   if (!p.to.gate.template is_open<Sum>(p.spikes)) return;
   wait_for_earlier_kernel();

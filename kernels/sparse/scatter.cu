@@ -30,7 +30,7 @@ __device__ void merge_repeats(const Run<Sum>& run, i32 (&columns)[kStrip], Sum (
 
 template <class Weight, class Spike, class Sum, bool IsExact>
 __global__ void __launch_bounds__(kThreads, IsExact ? 4 : 6) scatter(const Scatter<Weight> p) {
-  const Chained chained;
+  const Chained chained(p.to.is_followed);
   const Soundness<Sum> soundness{p.events.csr, static_cast<Sum*>(p.to.sums), p.to.count};
   if (!p.to.gate.template is_open<Sum>(p.events.spikes)) return;
   const Csr& csr = p.events.csr;

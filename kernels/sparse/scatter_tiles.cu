@@ -102,7 +102,7 @@ struct Deliverer {
 template <class Weight, class Column, class Sum, bool IsExact>
 __global__ void __launch_bounds__(kThreads, 1)
     scatter_tiles(const __grid_constant__ ScatterTiles<Weight, Column> p) {
-  const Chained chained;
+  const Chained chained(p.to.is_followed);
   const Soundness<Sum> soundness{p.tiling.csr, static_cast<Sum*>(p.to.sums), p.to.count};
   const Csr& csr = p.tiling.csr;
   const Tile tile(p.tiling);

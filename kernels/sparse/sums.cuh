@@ -50,6 +50,7 @@ struct Destination {
   Bound* bounds;
   u32 bound_count;
   Gate gate;
+  bool is_followed;
 };
 
 template <class Sum>

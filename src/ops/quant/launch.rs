@@ -9,9 +9,6 @@ use crate::dtype::DType::{self, BF16, F16, F32, I8, I16, I32};
 use crate::error::Result;
 use crate::xla::Device;
 
-/// The largest count that two signed bytes hold.
-const MOST_NARROW: usize = 127 * 256 + 127;
-
 fn plain(input: DType, rows: usize) -> Kernel {
     Kernel::new::<Parameters>(source!("quant/plain.cu"), "plain", &[input, input.real()])
         .with_sizes(&[rows])
@@ -70,7 +67,7 @@ pub fn run(arguments: &Arguments<Device>, gpu: &Gpu) -> Result<()> {
         }
         None => gpu.launch_with(start, kernel, grid, &parameters)?,
     }
-    if is_split && arguments.limit > MOST_NARROW {
+    if parameters.may_redo {
         let ranges = shape.rows.div_ceil(THREADS);
         let each = shape.outputs.div_ceil(OUTPUTS).min(gpu.multiprocessors().div_ceil(ranges));
         let grid = Grid::new(ranges * each, THREADS);

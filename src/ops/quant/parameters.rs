@@ -7,6 +7,9 @@ use crate::error::Result;
 use crate::ops::encode::team;
 use crate::xla::{Device, DevicePointer};
 
+/// The largest count that two signed bytes hold.
+const MOST_NARROW: usize = 127 * 256 + 127;
+
 #[apply(twin)]
 pub struct Parameters {
     input: DevicePointer,
@@ -28,6 +31,7 @@ pub struct Parameters {
     limit: u32,
     pub team: u32,
     format: u32,
+    pub may_redo: bool,
 }
 
 #[apply(twin)]
@@ -81,6 +85,7 @@ impl Parameters {
                 BF16 => 2,
                 _ => 0,
             },
+            may_redo: arguments.needs_narrowing() && arguments.limit > MOST_NARROW,
         }
     }
 }

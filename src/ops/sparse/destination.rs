@@ -38,6 +38,8 @@ pub struct Destination {
     pub bounds: DevicePointer,
     pub bound_count: u32,
     pub gate: Gate,
+    /// Whether this call launches another kernel after the one that is given this.
+    pub is_followed: bool,
 }
 
 impl Destination {
@@ -49,7 +51,12 @@ impl Destination {
             bounds: DevicePointer::NULL,
             bound_count: 0,
             gate: Gate::OPEN,
+            is_followed: false,
         }
+    }
+
+    pub fn followed_if(self, is_followed: bool) -> Self {
+        Self { is_followed: self.is_followed || is_followed, ..self }
     }
 
     /// The last argument of a kernel that adds to it.

@@ -51,6 +51,7 @@ impl Exact {
                 digits: digits.pointer(),
                 bounds: bounds.pointer(),
                 bound_count: blocks as u32,
+                is_followed: true,
                 ..Destination::new(sums)
             },
         };

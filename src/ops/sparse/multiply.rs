@@ -139,7 +139,7 @@ impl Op for Multiply {
             Destination { gate, ..exact.map_or(Destination::new(sums), |exact| exact.to) }
         };
         let (quiet, busy) = (to(When::Quiet), to(When::Busy));
-        let try_tiles = |transpose| match by_source {
+        let try_tiles = |transpose: Option<Transpose>| match by_source {
             Some(product) => {
                 let is_scratch_free = *busy_from == NEVER && product.positions.is_none();
                 let copies = Copies::within(scratch, product).filter(|_| is_scratch_free);
@@ -147,7 +147,7 @@ impl Op for Multiply {
                     product,
                     arguments.tile_starts,
                     tiles_from,
-                    quiet,
+                    quiet.followed_if(transpose.is_some()),
                     transpose,
                     copies,
                     gpu,
@@ -164,11 +164,12 @@ impl Op for Multiply {
                 if !is_tiled {
                     transpose.launch(product.spikes, product.sum, busy.gate, gpu)?;
                 }
+                let busy = busy.followed_if(by_source.is_some() && !is_tiled);
                 gather_batch::launch(product, transpose, busy, gpu)?;
                 is_tiled
             }
             Some(product) => {
-                gather::launch(product, scratch, busy, gpu)?;
+                gather::launch(product, scratch, busy.followed_if(by_source.is_some()), gpu)?;
                 try_tiles(None)?
             }
             None => try_tiles(None)?,
