@@ -47,11 +47,12 @@ def test_xla_s_next_kernel_finds_the_whole_result(rng, x64, case):
 
     both = jax.jit(lambda arguments, others: reader(case.op(*arguments), others))
     both = both.lower(arguments, others).compile({"xla_gpu_enable_command_buffer": ""})
-    # The second time, nothing is left to load, and all launches queue up behind the product.
+    # The second time, nothing is left to load, and all launches queue up behind the sines.
     both(jax.device_put(case.draw(rng)), others)
-    square = jax.numpy.ones((4096, 4096), np.float32)
-    _, got = square @ square, both(arguments, others)
-    assert_close(got, reader(case.dense(*arguments), others), 1e-4)
+    busy = jax.numpy.ones(1 << 26, np.float32)
+    for _ in range(30):
+        busy = jax.numpy.sin(busy)
+    assert_close(both(arguments, others), reader(case.dense(*arguments), others), 1e-4)
 
 
 GOOD = {
