@@ -95,8 +95,14 @@ impl<'a> Interpreter<'a> {
             assert_eq!(bytes, padded * schedule.widths[self.arrays.len()]);
             self.arrays.push(Address(start));
         };
-        let count = written.map(|array| add(array.as_mut_ptr(), array.len())).count();
-        inputs.for_each(|array| add(array.as_ptr().cast_mut(), array.len()));
+        let mut count = 0;
+        for array in written {
+            add(array.as_mut_ptr(), array.len());
+            count += 1;
+        }
+        for array in inputs {
+            add(array.as_ptr().cast_mut(), array.len());
+        }
         assert_eq!((count, self.arrays.len()), (schedule.written, schedule.arrays));
         for first in (0..wanted).step_by(BLOCK) {
             before(first);
@@ -114,6 +120,7 @@ impl<'a> Interpreter<'a> {
     /// # Safety
     /// `arrays` must be the schedule's, with no other use of those that it writes, and `wanted`
     /// at most a block.
+    #[inline]
     unsafe fn run_passes(&mut self, counter: Counter, wanted: usize) {
         let Compiled { schedule, register_bytes, loops } = self.compiled;
         let (registers, mut next) = (cast_slice_mut::<_, u8>(&mut self.registers).as_mut_ptr(), 0);
