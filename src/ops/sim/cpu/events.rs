@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
 
-use super::neurons::{TILE, Tile};
+use super::tile::{TILE, Tile};
 use crate::program::cpu::{Compiled, Counter, Interpreter, draw_words, draw_words_of};
 use crate::program::{Aligned, BLOCK, Count};
 use crate::real::Real;

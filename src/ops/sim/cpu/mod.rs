@@ -10,6 +10,7 @@ mod neurons;
 mod records;
 mod rules;
 mod steps;
+mod tile;
 mod timed;
 
 pub use steps::run;

@@ -5,16 +5,12 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::events::Events;
+use super::tile::Tile;
 use super::timed::{Recording, sample};
+use crate::program::BLOCK;
 use crate::program::cpu::{Counter, Interpreter};
-use crate::program::{Aligned, BLOCK};
 use crate::real::Real;
 use crate::simd::prefetch;
-
-/// The neurons that go through a window together, so that they stay in the first cache.
-pub const TILE: usize = 4 * BLOCK;
-
-pub type Tile<T> = Aligned<T, TILE>;
 
 /// A range of its neurons, in whole blocks, and their part of each array.
 pub struct Neurons<'a, T> {

@@ -12,9 +12,10 @@ use super::activity::Activity;
 use super::batch::Moment;
 use super::events::Events;
 use super::links::{Delivery, Fired, Link};
-use super::neurons::{Neurons, TILE};
+use super::neurons::Neurons;
 use super::records::{self, Record, Sample, among};
 use super::rules::{Rule, Visitor};
+use super::tile::TILE;
 use super::timed::{Recording, Schedule};
 use crate::cuda::layout::engine::{
     CLOCK_AT, LEAST_DELAY_AT, PLACE_AT, SEED_AT, STARTS_AT, STEPS_AT,
