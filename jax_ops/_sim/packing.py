@@ -20,7 +20,7 @@ from jax_ops._sim.model.projection import MAX_DELAY_STEPS
 from jax_ops._sim.model.rules import HOOKS, Key
 from jax_ops._sim.model.scheme import ENDS, SPIKE
 from jax_ops._sim.model.state import Arrays, State
-from jax_ops._sim.programs import Channel, Described, Routine, program_of_cells, program_of_hook
+from jax_ops._sim.programs import Channel, Described, Routine, compiler_of_cells, program_of_hook
 from jax_ops._sim.recorders import Recorder, finished, recorders_of, tallies_of
 from jax_ops._sim.stepping import refreshed
 from jax_ops._sim.wiring import kernel_delays
@@ -129,6 +129,7 @@ class Packer:
         self._carried = {cells.name: self._carried_by(cells) for cells in plan.populations}
         self._shown = {cells.name: self._shown_by(cells) for cells in plan.populations}
         self._chosen: list[Group] = []
+        self._program_of_cells = compiler_of_cells(platform)
 
     def _carried_by(self, cells: Cells) -> _Carried:
         variables, residues = self._state.variables[cells.name], self._state.residues[cells.name]
@@ -250,7 +251,7 @@ class Packer:
 
         rings, shown = self._state.pending[cells.name], self._shown[cells.name]
         carried = self._carried[cells.name]
-        program = program_of_cells(self._platform, cells, carried, sorted(rings), list(shown))
+        program = self._program_of_cells(cells, carried, sorted(rings), list(shown))
         return {
             "size": cells.size,
             "stream": cells.stream,

@@ -1,9 +1,10 @@
 """Compiles the functions of a plan into the programs of `src/ops/sim/plan.rs`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -70,7 +71,6 @@ class _Outline(Node):
     # For each feed, and then whether each has timed inputs.
     events: list[_Drawn | None]
     are_timed: tuple[bool, ...] = static()
-    platform: str = static()
     # The tree of its state, and the types of the leaves.
     carried: tuple[Any, tuple[np.dtype, ...]] = static()
     rings: tuple[str, ...] = static()
@@ -78,8 +78,17 @@ class _Outline(Node):
     draw_streams: range = static()
 
 
-def program_of_cells(
-    platform: str, cells: Cells, carried: Any, rings: list[str], channels: list[Channel]
+def compiler_of_cells(platform: str) -> Callable[..., Routine]:
+    """For one network. A cache that outlived it would miss changes to what a model closes over."""
+    return partial(_program_of_cells, jax.jit(partial(_compiled, platform)))
+
+
+def _program_of_cells(
+    compiled: Callable[[_Outline], Any],
+    cells: Cells,
+    carried: Any,
+    rings: list[str],
+    channels: list[Channel],
 ) -> Routine:
     """`carried` are its variables, their residues and its tallies."""
     arrays, tree = jax.tree.flatten(carried)
@@ -90,22 +99,20 @@ def program_of_cells(
             for x in cells.signals
         ],
         tuple(map(bool, cells.signals)),
-        platform,
         (tree, tuple(x.dtype for x in arrays)),
         tuple(rings),
         tuple(channels),
         cells.draw_streams,
     )
-    described, scalars, rows = _compiled(outline)
+    described, scalars, rows = compiled(outline)
     return Routine(json.loads(described.text), scalars, rows)
 
 
-@jax.jit
-def _compiled(outline: _Outline) -> tuple[Described, jax.Array, list[jax.Array]]:
+def _compiled(platform: str, outline: _Outline) -> tuple[Described, jax.Array, list[jax.Array]]:
     dynamics, (tree, types) = outline.dynamics, outline.carried
     models = dynamics.neuron, *(end.rule for end in dynamics.ends if end.names)
     user = " or ".join(dict.fromkeys(type(model).__name__ for model in models))
-    compiler = Compiler(outline.platform, user, word=(real := dynamics.dtype))
+    compiler = Compiler(platform, user, word=(real := dynamics.dtype))
 
     def read(events: _Drawn | None, is_timed: bool) -> Value | None:
         if events is None:

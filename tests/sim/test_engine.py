@@ -344,3 +344,13 @@ def test_each_trial_sums_in_units_of_its_largest_weight(x64, dtype):
     units = 2.0 ** (np.frexp(np.maximum(abs(own), 1.5))[1] - bits)
     assert_equal(words[:, 0] * units / 2, np.float64(own) + 1.5)
     assert not words[:, 1:].any()
+
+
+def test_a_network_of_another_size_sees_its_model_as_it_now_is():
+    class Climber(Summer):
+        def update(self, state, drive, clock):
+            return super().update({"v": state["v"] + rise}, drive, clock)
+
+    for size, rise in (2, 1.0), (3, 5.0):
+        network = sim.Network([sim.Population("cells", size, Climber(threshold=np.inf))])
+        assert_equal(network.run(network.init(), 2)[0].variables["cells"]["v"], [2 * rise] * size)
